@@ -1,13 +1,17 @@
 """Layers that stay on the device, in the gradient too. They are compiled Equinox modules."""
 
+from typing import TYPE_CHECKING, Any
+
 from .cross_entropy import cross_entropy as cross_entropy
 from .embedding import Embedding as Embedding
 from .layer_norm import LayerNorm as LayerNorm
 from .linear_attention import LinearAttention as LinearAttention
-from .neural_ode import NeuralODE as NeuralODE
 from .ode.solution import ODEError as ODEError
 from .ode.solution import ODESolution as ODESolution
 from .ode.solution import ODEStatus as ODEStatus
+
+if TYPE_CHECKING:
+    from .neural_ode import NeuralODE as NeuralODE
 
 __all__ = [
     "Embedding",
@@ -19,3 +23,19 @@ __all__ = [
     "ODEStatus",
     "cross_entropy",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Loaded on first use, because it imports diffrax, which no other layer needs.
+        if name != "NeuralODE":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .neural_ode import NeuralODE
+
+        globals()[name] = NeuralODE
+        return NeuralODE
