@@ -12,7 +12,7 @@ from ..arrays.basics import describe, is_array_like, on_device, wide
 from ..repair.nan_on_error import call_flagged, compiling
 from ..repair.spoiling import is_floating, spoil
 from .ode import adaptive, devices, fixed, method, times
-from .ode.field import Field, State, Time, explicit
+from .ode.field import Field, State, Time, euler_step, explicit
 from .ode.solution import ODESolution, ODEStatus
 
 Times = Float[ArrayLike, " times"] | Sequence[float] | None
@@ -128,7 +128,7 @@ def _integrate(
         if has_moving_ends:
             # A solve from t0 to t0 takes no step, and so would have no gradient in time.
             rate, elapsed = field(t0, y0, parameters), (t1 if ts is None else ts) - t0
-            at = lambda dt: jax.tree.map(lambda y, r: y + dt.astype(r.real.dtype) * r, y0, rate)
+            at = lambda dt: euler_step(y0, dt, rate)
             line = at(elapsed) if ts is None else jax.vmap(at)(elapsed)
             ys = jax.tree.map(functools.partial(jnp.where, t0 == t1), line, ys)
         return ys, *outcome

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .field import Field, State, Time
+from .field import Field, State, Time, euler_step
 from .method import Method
 from .solution import ODEStatus
 from .unrolled import unrolled
@@ -29,8 +29,8 @@ class _NanIfUnfinished(diffrax.AbstractAdjoint):
 
 def _nudged(field: Field, parameters: list[Array], t: Time, y: State, dt: Time) -> State:
     """One midpoint step. For a `dt` of zero it is `y`, with the solution's derivatives in time."""
-    moved = lambda by, rate: jax.tree.map(lambda y, r: y + by.astype(r.real.dtype) * r, y, rate)
-    return moved(dt, field(t + dt / 2, moved(dt / 2, field(t, y, parameters)), parameters))
+    midpoint = euler_step(y, dt / 2, field(t, y, parameters))
+    return euler_step(y, dt, field(t + dt / 2, midpoint, parameters))
 
 
 def _status(result: Any) -> Int[Array, ""]:

@@ -22,6 +22,11 @@ State: TypeAlias = PyTree[Array]
 Field = Callable[[Any, State, list[Array]], State]
 
 
+def euler_step(y: State, dt: Time, rate: State) -> State:
+    """`y + dt * rate`, with `dt` cast to the precision of each leaf."""
+    return jax.tree.map(lambda y, r: y + dt.astype(r.real.dtype) * r, y, rate)
+
+
 def _accepts(fn: Callable[..., Any], count: int) -> bool:
     try:
         inspect.signature(fn).bind(*[None] * count)
