@@ -1,3 +1,5 @@
+"""`FlatParams`: a vector whose parts have names. `layout.py` maps the names to positions."""
+
 import functools
 import math
 import operator
@@ -72,10 +74,16 @@ def _require_alike(mine: Layout, theirs: Layout) -> None:
 
 @jax.tree_util.register_pytree_with_keys_class
 class FlatParams:
-    """One vector with the names of a pytree. Make one with `flatten`.
+    """One vector with the names of a pytree. Make one with `flatten`, not with the constructor.
 
     It is a pytree whose only leaf is `.data`. `p.name`, `p["name"]`, `p[0]` and `p["a.b[0]"]` give
-    an array for a leaf, and a `FlatParams` for anything that holds more.
+    an array for a leaf, and a `FlatParams` for a container. Arithmetic applies to the vector and
+    keeps the names; it raises `ValueError` for two different layouts.
+
+    ```python
+    p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+    assert p.data.tolist() == [0, 1, 1] and (p + p).w.tolist() == [2, 2]
+    ```
     """
 
     __slots__ = ("_data", "_layout", "_leaves", "_origin")
@@ -90,13 +98,16 @@ class FlatParams:
             object.__setattr__(self, name, value)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
+        """For JAX's pytree protocol: the vector under the key `data`, and the static layout."""
         return [(jax.tree_util.GetAttrKey("data"), self.data)], self._layout
 
     def tree_flatten(self) -> tuple[list[Any], Layout]:
+        """For JAX's pytree protocol: the vector, and the static layout."""
         return [self.data], self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, leaves: Any) -> "FlatParams":
+        """For JAX's pytree protocol. It checks nothing, since JAX also passes placeholders."""
         (data,) = leaves
         return cls(data, layout)
 
@@ -124,7 +135,23 @@ class FlatParams:
         return self
 
     def with_data(self, data: Inexact[Array, "*batch n"]) -> "FlatParams":
-        """The same names on another vector, such as one from an optimiser of plain arrays."""
+        """Put the same names on another vector, such as one from an optimiser of plain arrays.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        assert p.with_data(jnp.array([4.0, 5.0, 6.0])).w.tolist() == [5, 6]
+        ```
+
+        Args:
+            data: A vector as long as `.data`. Any leading axes become leading axes of every field.
+
+        Returns:
+            A `FlatParams` with this layout and that vector.
+
+        Raises:
+            TypeError: If `data` is not a floating-point array.
+            ValueError: If its last axis has another length.
+        """
         if not is_array_like(data) or not jnp.issubdtype(jnp.result_type(data), jnp.inexact):
             raise TypeError(f"with_data expected a floating-point array, but got {describe(data)}.")
         return FlatParams(on_device(data), self._layout)._checked()
@@ -145,11 +172,39 @@ class FlatParams:
         return leaves
 
     def unflatten(self) -> PyTree:
-        """The pytree, with the leaves that are not in the vector exactly as they were."""
+        """Rebuild the pytree from the vector.
+
+        ```python
+        tree = jaxsafe.flatten({"w": jnp.ones(2), "steps": 3}).unflatten()
+        assert tree["w"].tolist() == [1, 1] and tree["steps"] == 3
+        ```
+
+        Returns:
+            The pytree, with the leaves that are not in the vector exactly as they were.
+
+        Raises:
+            ValueError: If the vector no longer has its length, as after a `jax.tree.map` that sums.
+        """
         return jax.tree.unflatten(self._layout.structure, self._all_leaves())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the module that was flattened."""
+        """Call the module that was flattened, with the parameters in the vector.
+
+        ```python
+        p = jaxsafe.flatten(jax.tree_util.Partial(jnp.add, jnp.ones(2)))
+        assert p(jnp.ones(2)).tolist() == [2, 2]
+        ```
+
+        Args:
+            *args: Passed on to the module.
+            **kwargs: Likewise.
+
+        Returns:
+            What the module returns.
+
+        Raises:
+            TypeError: If the pytree is not callable.
+        """
         return self.unflatten()(*args, **kwargs)
 
     def _part(self, name: Any) -> "FlatParams":
@@ -162,6 +217,23 @@ class FlatParams:
         return FlatParams(None, layout, (root, start + first))
 
     def __getitem__(self, name: Any) -> Any:
+        """Read a part by name.
+
+        ```python
+        p = jaxsafe.flatten({"layers": [jnp.zeros(1), jnp.ones(2)]})
+        assert p["layers[1]"].tolist() == p["layers"][1].tolist() == [1, 1]
+        ```
+
+        Args:
+            name: A key, a path such as `"layers[0].weight"`, or a tuple of keys.
+
+        Returns:
+            The value of a leaf, or the `FlatParams` of a container.
+
+        Raises:
+            KeyError: If there is no such name.
+            TypeError: If `name` is a slice, a list or an array. For positions, index `.data`.
+        """
         part = self._part(name)
         return part if part._layout.children else part.unflatten()
 
@@ -190,20 +262,74 @@ class FlatParams:
 
     @property
     def at(self) -> "_At":
-        """`p.at[name].set(value)` and `p.at[name].add(value)` give an updated copy."""
+        """`p.at[name].set(value)` and `p.at[name].add(value)` give an updated copy.
+
+        `value` is a scalar or an array of the field's shape; for a container, a scalar, a vector or
+        a pytree of its structure.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        assert p.at["b"].set(5.0).at["w"].add(1.0).data.tolist() == [5, 2, 2]
+        ```
+
+        Raises:
+            KeyError: From `set` and `add`, if there is no such name.
+            TypeError: If the part is not in the vector, or its dtype cannot hold the value's.
+            ValueError: If the value has another shape or structure.
+        """
         return _At(self)
 
     def select(self, *names: Any) -> "FlatParams":
-        """Only the named parts, each under the name given, in that order."""
+        """Copy some parts into a vector of their own.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        assert p.select("w", "b").data.tolist() == [1, 1, 0]
+        ```
+
+        Args:
+            *names: Keys or paths, as for `p[name]`.
+
+        Returns:
+            A `FlatParams` of only those parts, each under the name given, in that order.
+
+        Raises:
+            KeyError: If there is no such name.
+            TypeError: If a name is a slice, a list or an array.
+        """
         return flatten(OrderedDict((name, self._part(name).unflatten()) for name in names))
 
     def labels(self) -> list[str]:
-        """The label of every position in the vector."""
+        """Name every position in the vector.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        assert p.labels() == ["b[0]", "w[0]", "w[1]"]
+        ```
+
+        Returns:
+            The `label` of each position, in order.
+        """
         fields = self._layout.fields()
         return [_label(path, at) for path, field, _ in fields for at in np.ndindex(field.shape)]
 
     def label(self, position: int) -> str:
-        """The label of one position, such as `"layers[0].weight[1, 2]"`."""
+        """Name one position in the vector.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        assert p.label(2) == p.label(-1) == "w[1]"
+        ```
+
+        Args:
+            position: A Python or NumPy integer. A negative one counts from the end.
+
+        Returns:
+            The path of the field and the index in it, such as `"layers[0].weight[1, 2]"`.
+
+        Raises:
+            IndexError: If `position` is out of range, or is not such an integer.
+        """
         size = self._layout.size
         if not is_integer(position) or not -size <= position < size:
             raise IndexError(f"The position {position!r} is not in a vector of length {size}.")
@@ -212,7 +338,23 @@ class FlatParams:
         return _label(path, np.unravel_index(position - start, field.shape))
 
     def position(self, label: Any) -> int | slice:
-        """The inverse of `label`; for the name of an array or a container, a slice."""
+        """Find a name in the vector: the inverse of `label`.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        assert p.position("w[1]") == 2 and p.position("w") == slice(1, 3)
+        ```
+
+        Args:
+            label: The label of an element, or a name as for `p[name]`.
+
+        Returns:
+            An index into `.data` for an element or a scalar; a slice for an array or a container.
+
+        Raises:
+            KeyError: If there is no such name.
+            IndexError: If the field has no such element.
+        """
         element = isinstance(label, str) and re.fullmatch(r"(.*)\[(\d+(?:, *\d+)*)\]", label)
         at: tuple[int, ...] = ()
         try:
@@ -264,6 +406,8 @@ def _only_field(layout: Layout) -> Field | None:
 
 
 class _At:
+    """The `p.at[name]` of an update. `FlatParams.at` documents it."""
+
     def __init__(self, params: FlatParams, name: Any = ()):
         self._params, self._name = params, name
 
@@ -271,9 +415,11 @@ class _At:
         return _At(self._params, name)
 
     def set(self, value: Any) -> FlatParams:
+        """A copy of the parameters, with this part replaced by `value`."""
         return self._apply(value, adds=False)
 
     def add(self, value: Any) -> FlatParams:
+        """A copy of the parameters, with `value` added to this part."""
         return self._apply(value, adds=True)
 
     def _apply(self, value: Any, adds: bool) -> FlatParams:
@@ -306,6 +452,17 @@ def flatten(tree: PyTree) -> FlatParams:
     assert p.data.shape == (12,)
     assert p.weight.shape == (4, 2) and p.steps == 3
     ```
+
+    Args:
+        tree: Any pytree. Its floating and complex arrays go into the vector, as do Python floats
+            outside Equinox modules. The other leaves stay in the static layout.
+
+    Returns:
+        A `FlatParams`, whose vector is in the order of `ravel_pytree`; `tree` itself if it is one.
+
+    Raises:
+        TypeError: If real and complex leaves are mixed, or float64 is mixed with another dtype
+            without `jax_enable_x64`.
     """
     if isinstance(tree, FlatParams):
         return tree

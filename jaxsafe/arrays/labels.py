@@ -140,6 +140,15 @@ def onehot(
         default: The label to use for unknown values. Without it they raise on the host, and give
             rows of NaN on the device.
         padding: The value that stands for a row of zeros. It need not be one of the labels.
+
+    Returns:
+        A `OneHot` of shape `(*shape of values, number of classes)`.
+
+    Raises:
+        TypeError: If `labels` is a set, is traced or is not iterable; if it is a count and the
+            values are not integers; or if the values are on the device and a label is not a number.
+        ValueError: If there is no class, a label is repeated, `default` is not a label, a value on
+            the host is unknown and there is no `default`, or the rows differ in length.
     """
     if isinstance(labels, numbers.Integral):
         return _of_indices(values, labels, default, padding)  # type: ignore[arg-type]
@@ -184,7 +193,13 @@ def onecold(scores: OneHot | Any, labels: int | Iterable[Hashable] | None = None
 
     Returns:
         A JAX array for indices and numeric labels, in which a row with no class is NaN or the
-        lowest integer. For other labels a NumPy array, or one label, in which padding is `None`.
+            lowest integer. For other labels a NumPy array, or one label; padding is then `None`.
+
+    Raises:
+        TypeError: If `labels` is a set, is traced or is not iterable; or if the scores are traced
+            and the labels are not all floats or all 32-bit integers.
+        ValueError: If the scores have no axis, there is not one distinct label per class, or an
+            invalid row is decoded to labels on the host.
     """
     padding = None
     if isinstance(scores, OneHot):

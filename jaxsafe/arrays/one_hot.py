@@ -1,3 +1,5 @@
+"""`OneHot`: the array interface. The computations on its indices are in `lookup.py`."""
+
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -67,13 +69,34 @@ def check_range(ids: np.ndarray, classes: int, padding: int | None) -> None:
 
 
 class OneHot(eqx.Module):
-    """A one-hot array that stores only its indices. Make one with `onehot`.
+    """A one-hot array that stores only its indices. `onehot` makes one from labels.
+
+    It is a pytree whose only leaf is `indices`. Indexing and `@` work on the indices; `+`, `-`, `*`
+    and `/` build the dense array; `==` compares whole arrays. An index on the device that is out of
+    range makes its row *invalid*: the row is NaN, as is any sum that includes it.
+
+    ```python
+    y = jaxsafe.OneHot([2, 0], 3)
+    assert y.shape == (2, 3) and y.dense().tolist() == [[0, 0, 1], [1, 0, 0]]
+    ```
+
+    Args:
+        indices: Integers of any shape, on the host or on the device.
+        num_classes: The length of the class axis.
+        padding: An index that stands for a row of zeros. It may be out of range, as -1 is.
+        class_axis: The position of the class axis in the one-hot array.
 
     Attributes:
         indices: The class of each row; its shape is `shape` without the class axis.
         num_classes: The length of the class axis.
         padding: The index that stands for a row of zeros, if there is one.
         class_axis: Where the class axis is, from the end: -1 unless it has been transposed.
+
+    Raises:
+        TypeError: If the indices are not integers.
+        ValueError: If an index on the host is out of range, `num_classes` is not an integer from 1
+            to `2**31 - 3`, or `padding` is not a 32-bit integer.
+        numpy.exceptions.AxisError: If `class_axis` is out of range.
     """
 
     indices: Int[Array, " *batch"]
@@ -105,10 +128,12 @@ class OneHot(eqx.Module):
 
     @property
     def ndim(self) -> int:
+        """The number of axes, the class axis included."""
         return self.indices.ndim + 1
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the dense array."""
         batch, at = self.indices.shape, self.ndim + self.class_axis
         if at < 0:
             raise ValueError(
@@ -118,6 +143,7 @@ class OneHot(eqx.Module):
 
     @property
     def size(self) -> int:
+        """The number of elements in the dense array."""
         return math.prod(self.shape)
 
     @property
@@ -126,7 +152,18 @@ class OneHot(eqx.Module):
         return jax.dtypes.canonicalize_dtype(float)
 
     def dense(self, dtype: Any = None) -> Array:
-        """The whole array. An invalid row is NaN, or zeros in a dtype that has no NaN."""
+        """Build the whole array. `astype` is another name for this method.
+
+        ```python
+        assert jaxsafe.onehot([2, 0], 3).dense(int).tolist() == [[0, 0, 1], [1, 0, 0]]
+        ```
+
+        Args:
+            dtype: The dtype of the result; by default, JAX's default float.
+
+        Returns:
+            An array of shape `shape`. An invalid row is NaN, or zeros in a dtype that has no NaN.
+        """
         dtype = self.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
         return lookup.dense(self.indices, self.num_classes, self.padding, self.class_axis, dtype)
 
@@ -139,6 +176,22 @@ class OneHot(eqx.Module):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> "OneHot | Array":
+        """Index as NumPy would.
+
+        ```python
+        assert jaxsafe.onehot([2, 0], 3)[1:].indices.tolist() == [0]
+        ```
+
+        Args:
+            index: Integers, slices, `None`, `...`, arrays of positions or masks.
+
+        Returns:
+            A `OneHot` if the index keeps every class in order, and otherwise a dense array. A
+                position on the device that is out of range gives NaN.
+
+        Raises:
+            IndexError: If a position on the host is out of range, or a mask is traced.
+        """
         parts = indexing.parts_of(index, self.shape)
         if not indexing.keeps_every_class(parts, self.shape, self.class_axis):
             with making_constants():
@@ -147,11 +200,42 @@ class OneHot(eqx.Module):
         return self._with(*indexing.select(self.indices, self.class_axis, parts, invalid))
 
     def take(self, positions: Any, axis: int = 0) -> "OneHot | Array":
-        """The given positions along an axis."""
+        """Select positions along one axis, as indexing that axis would.
+
+        ```python
+        assert jaxsafe.onehot([2, 0], 3).take([1, 1, 0]).indices.tolist() == [0, 0, 2]
+        ```
+
+        Args:
+            positions: An integer or an array of them. One on the device that is out of range
+                gives NaN.
+            axis: The axis to select along.
+
+        Returns:
+            A `OneHot` for a batch axis, and a dense array for the class axis.
+
+        Raises:
+            IndexError: If `axis`, or a position on the host, is out of range.
+        """
         return self[(slice(None),) * normalize_axis_index(axis, self.ndim) + (positions,)]
 
     def reshape(self, *shape: Any) -> "OneHot":
-        """Reshape the axes before the class axis, and those after it."""
+        """Reshape the axes before the class axis, and those after it.
+
+        ```python
+        assert jaxsafe.onehot([2, 0], 3).reshape(-1, 1, 3).indices.tolist() == [[2], [0]]
+        ```
+
+        Args:
+            *shape: The new shape, class axis included, as integers or one tuple. One may be -1.
+
+        Returns:
+            A `OneHot` of that shape.
+
+        Raises:
+            TypeError: If the shape splits, merges or moves the class axis.
+            ValueError: If it has a different number of elements.
+        """
         new = np.broadcast_to(np.empty((), "V0"), self.shape).reshape(*shape).shape
         before = math.prod(self.shape[: self.class_axis])
         for at in reversed(range(len(new))):
@@ -160,7 +244,23 @@ class OneHot(eqx.Module):
         _refuse(f"Reshaping {self.shape} to {new} moves the class axis, which")
 
     def transpose(self, *axes: Any) -> "OneHot":
-        """Permute the axes, the class axis too; by default, reverse them."""
+        """Permute the axes, the class axis too.
+
+        ```python
+        y = jaxsafe.onehot([2, 0], 3).transpose(1, 0)
+        assert y.shape == (3, 2) and y.class_axis == -2
+        ```
+
+        Args:
+            *axes: The new order of all the axes, as integers or one sequence; by default, reversed.
+
+        Returns:
+            A `OneHot`, whose `class_axis` says where the classes now are.
+
+        Raises:
+            TypeError: If an axis is left out.
+            ValueError: If an axis is repeated or out of range.
+        """
         given = axes[0] if len(axes) == 1 and not is_integer(axes[0]) else axes
         order = normalize_axis_tuple(given or range(self.ndim)[::-1], self.ndim)
         padded = self._padded.transpose(order)
@@ -168,6 +268,22 @@ class OneHot(eqx.Module):
         return self._with(padded.squeeze(at), at)
 
     def swapaxes(self, first: int, second: int) -> "OneHot":
+        """Exchange two axes, either of which may be the class axis.
+
+        ```python
+        assert jaxsafe.onehot([2, 0], 3).swapaxes(0, 1).shape == (3, 2)
+        ```
+
+        Args:
+            first: One axis.
+            second: The other.
+
+        Returns:
+            The transposed `OneHot`.
+
+        Raises:
+            numpy.exceptions.AxisError: If an axis is out of range.
+        """
         order = list(range(self.ndim))
         first, second = (normalize_axis_index(axis, self.ndim) for axis in (first, second))
         order[first], order[second] = second, first
@@ -175,15 +291,36 @@ class OneHot(eqx.Module):
 
     @property
     def T(self) -> "OneHot":
+        """The array with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> "OneHot":
+        """The array with its last two axes swapped."""
         return self.swapaxes(-1, -2)
 
     @staticmethod
     def concatenate(arrays: Sequence["OneHot"], axis: int = 0) -> "OneHot":
-        """Join one-hot arrays along a batch axis."""
+        """Join one-hot arrays along a batch axis.
+
+        ```python
+        y = jaxsafe.onehot([2, 0], 3)
+        assert jaxsafe.OneHot.concatenate([y, y]).indices.tolist() == [2, 0, 2, 0]
+        ```
+
+        Args:
+            arrays: One or more `OneHot`s, whose shapes differ only along `axis`.
+            axis: The axis to join along.
+
+        Returns:
+            A `OneHot` with their classes and padding.
+
+        Raises:
+            TypeError: If there is no array, one is not a `OneHot`, their shapes do not match, or
+                `axis` is the class axis.
+            ValueError: If they differ in `num_classes`, `padding`, `ndim` or `class_axis`, or
+                `axis` is out of range.
+        """
         first = _alike(arrays)
         if normalize_axis_index(axis, first.ndim) - first.ndim == first.class_axis:
             _refuse("Concatenating along the class axis")
@@ -192,13 +329,46 @@ class OneHot(eqx.Module):
 
     @staticmethod
     def stack(arrays: Sequence["OneHot"], axis: int = 0) -> "OneHot":
-        """Join one-hot arrays along a new batch axis."""
+        """Join one-hot arrays along a new batch axis.
+
+        ```python
+        y = jaxsafe.onehot([2, 0], 3)
+        assert jaxsafe.OneHot.stack([y, y]).indices.tolist() == [[2, 0], [2, 0]]
+        ```
+
+        Args:
+            arrays: One or more `OneHot`s of one shape.
+            axis: The position of the new axis in the result.
+
+        Returns:
+            A `OneHot` with one more axis.
+
+        Raises:
+            TypeError: If there is no array, one is not a `OneHot`, or their shapes differ.
+            ValueError: If they differ in `num_classes`, `padding`, `ndim` or `class_axis`, or
+                `axis` is out of range.
+        """
         at = normalize_axis_index(axis, _alike(arrays).ndim + 1)
         widened: list[Any] = [array[(slice(None),) * at + (None,)] for array in arrays]
         return OneHot.concatenate(widened, at)
 
     def sum(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Array:
-        """Over batch axes, how often each class occurs."""
+        """Sum over some axes, without building the dense array. Over batch axes, it counts classes.
+
+        ```python
+        assert jaxsafe.onehot([2, 0, 2, 2], 3).sum(0).tolist() == [1, 0, 3]
+        ```
+
+        Args:
+            axis: The axis or axes to sum over; by default, all.
+            keepdims: Whether to keep them, with length one.
+
+        Returns:
+            An array of JAX's default float. A sum that includes an invalid row is NaN.
+
+        Raises:
+            ValueError: If an axis is repeated or out of range.
+        """
         axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
         at = self.class_axis % self.ndim
         batch = tuple(a - (a > at) for a in axes if a != at)
@@ -210,16 +380,63 @@ class OneHot(eqx.Module):
         return jnp.expand_dims(total, axes) if keepdims else total
 
     def mean(self, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Array:
+        """Average over some axes. Over batch axes, it gives the frequency of each class.
+
+        ```python
+        assert jaxsafe.onehot([2, 0, 2, 2], 3).mean(0).tolist() == [0.25, 0, 0.75]
+        ```
+
+        Args:
+            axis: The axis or axes to average over; by default, all.
+            keepdims: Whether to keep them, with length one.
+
+        Returns:
+            `sum`, divided by the number of its terms. Rows of padding count among them.
+
+        Raises:
+            ValueError: If an axis is repeated or out of range.
+        """
         total = self.sum(axis, keepdims)
         return total / on_device(self.size / max(total.size, 1))
 
     def argmax(self, axis: int | None = None) -> Int[Array, "..."]:
-        """Along the class axis, which is the default, these are the indices."""
+        """The position of the largest element along an axis.
+
+        ```python
+        assert jaxsafe.onehot([2, 0], 3).argmax().tolist() == [2, 0]
+        ```
+
+        Args:
+            axis: By default the class axis, unlike in NumPy. Any other builds the dense array.
+
+        Returns:
+            Along the class axis, `indices` itself: a padded or invalid row keeps its index.
+
+        Raises:
+            numpy.exceptions.AxisError: If `axis` is out of range.
+        """
         if axis is None or normalize_axis_index(axis, self.ndim) - self.ndim == self.class_axis:
             return self.indices
         return self.dense().argmax(axis)
 
     def __matmul__(self, other: Any) -> Inexact[Array, "..."]:
+        """`self @ other`: a gather if the class axis is last, and otherwise a scatter-add.
+
+        ```python
+        assert (jaxsafe.onehot([2, 0], 3) @ jnp.array([5.0, 6.0, 7.0])).tolist() == [7, 5]
+        ```
+
+        Args:
+            other: An array; or a `OneHot`, in the form `y.T @ z`, which counts pairs of classes.
+
+        Returns:
+            The floating-point array that the dense product would give.
+
+        Raises:
+            TypeError: For any other product of two `OneHot`s, or if the class axis is a batch axis
+                of the product and `other` has a matrix for each class.
+            ValueError: If the contracted axes differ in length.
+        """
         if not isinstance(other, OneHot) and not is_array_like(other):
             return NotImplemented
         theirs = np.shape(other)
@@ -240,6 +457,7 @@ class OneHot(eqx.Module):
         return lookup.product(self.indices, on_device(other), *settings)
 
     def __rmatmul__(self, other: Any) -> Inexact[Array, "..."]:
+        """`other @ self`, computed as the transpose of `self.mT @ other.mT`."""
         if not is_array_like(other):
             return NotImplemented
         other, rows = on_device(other), self.shape[-min(2, self.ndim)]

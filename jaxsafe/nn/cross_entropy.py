@@ -32,7 +32,17 @@ def cross_entropy(
         targets: Integer classes of shape `batch`; or a `OneHot`, or probabilities, of the shape of
             `logits`. A class out of range raises on the host, and gives NaN on the device.
         label_smoothing: From 0 to 1.
-        padding: An integer target that gives 0 and no gradient. A `OneHot` brings its own.
+        padding: An integer target that gives 0 and no gradient. A `OneHot` has its own.
+
+    Returns:
+        One loss per example, in the dtype of `logits`. It is computed in float32 at least.
+
+    Raises:
+        TypeError: If `logits` is not a floating-point array, or targets of shape `batch` are not
+            integers.
+        ValueError: If the shapes do not match, a class on the host is out of range, a Python
+            `label_smoothing` is outside 0 to 1, or `padding` is given with probabilities or
+            differs from a `OneHot`'s.
     """
     logits = floating_input("cross_entropy", logits)
     if isinstance(label_smoothing, numbers.Real) and not 0 <= float(label_smoothing) <= 1:

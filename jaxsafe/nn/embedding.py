@@ -26,6 +26,14 @@ class Embedding(eqx.Module):
         padding: An id that gives zeros and no gradient. It may lie outside the table, as -1 does.
         dtype: The dtype of the table, and so of the result.
         key: For the initial values, which are standard normal.
+
+    Attributes:
+        weight: The table, of shape `(num_embeddings, dim)`.
+
+    Raises:
+        TypeError: If `dtype` is not a floating-point type.
+        ValueError: If a size is not a positive integer, `padding` is not a 32-bit integer, or
+            `dtype` is float64 without `jax_enable_x64`.
     """
 
     weight: Float[Array, "num_embeddings dim"]
@@ -51,9 +59,25 @@ class Embedding(eqx.Module):
     def __call__(
         self, x: OneHot | ArrayLike, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch dim"]:
-        """Embed integer ids, a `OneHot`, or floating weights whose last axis is the classes.
+        """Look up the row of each id.
 
-        `key` is ignored; `eqx.nn.Sequential` passes it.
+        ```python
+        embed = jaxsafe.nn.Embedding(26, 5, key=jax.random.key(0))
+        assert embed(3).tolist() == embed.weight.tolist()[3]
+        ```
+
+        Args:
+            x: Integer ids of shape `batch`; or a `OneHot`, or floating weights for the rows, of
+                shape `(*batch, num_embeddings)`.
+            key: Ignored; `eqx.nn.Sequential` passes it.
+
+        Returns:
+            An array of shape `(*batch, dim)`, in the dtype of the table.
+
+        Raises:
+            TypeError: If `x` is not integers, a `OneHot` or a floating-point array.
+            ValueError: If an id on the host is out of range, or the last axis of a `OneHot` or of
+                weights is not the `num_embeddings` classes.
         """
         is_array = isinstance(x, jax.Array | np.ndarray)
         if not isinstance(x, OneHot) and not (is_array and jnp.issubdtype(x.dtype, jnp.floating)):  # type: ignore[union-attr]

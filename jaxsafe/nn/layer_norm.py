@@ -38,6 +38,16 @@ class LayerNorm(eqx.Module):
         use_bias: Whether to have a `bias`; otherwise it is `None`.
         correction: The variance divides by `dim - correction`. Julia's `var` has 1.
         dtype: The dtype of the parameters. The result has that of the input.
+
+    Attributes:
+        weight: The scale of each channel; ones at first.
+        bias: The offset of each channel; zeros at first, or `None`.
+
+    Raises:
+        TypeError: If `dtype` is not a floating-point type.
+        ValueError: If `dim` is not a positive integer, `eps` is negative or not finite,
+            `channel_axis` is not an integer, `correction` is not from 0 to below `dim`, or `dtype`
+            is float64 without `jax_enable_x64`.
     """
 
     weight: Float[Array, " dim"]
@@ -74,7 +84,24 @@ class LayerNorm(eqx.Module):
     def __call__(
         self, x: Float[ArrayLike, "..."], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
-        """Normalise `x`. `key` is ignored; `eqx.nn.Sequential` passes it."""
+        """Normalise `x` over its channel axis.
+
+        ```python
+        norm = jaxsafe.nn.LayerNorm(2, eps=0)
+        assert jnp.allclose(norm(jnp.array([3.0, 7.0])), jnp.array([-1.0, 1.0]))
+        ```
+
+        Args:
+            x: An array with `dim` channels on `channel_axis`. Every other axis is a batch axis.
+            key: Ignored; `eqx.nn.Sequential` passes it.
+
+        Returns:
+            An array of the shape and dtype of `x`.
+
+        Raises:
+            TypeError: If `x` is not a floating-point array.
+            ValueError: If it does not have `dim` channels on `channel_axis`.
+        """
         x, axis = floating_input("LayerNorm", x), self.channel_axis
         if not -x.ndim <= axis < x.ndim or x.shape[axis] != self.dim:
             raise ValueError(

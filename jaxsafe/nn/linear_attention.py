@@ -38,9 +38,19 @@ class LinearAttention(eqx.Module):
         heads: The number of heads.
         dim_head: The features of each.
         channel_axis: -1 for `(..., H, W, C)`, or -3 for `(..., C, H, W)`.
-        block_size: The pixels to work on at once; by default, as suits the platform.
+        block_size: The number of pixels to process at once. The default depends on the platform.
         dtype: The dtype of the parameters. The result has that of the input.
         key: For the initial values.
+
+    Attributes:
+        to_qkv: The projection to `q`, `k` and `v`, in that order, each ordered by head.
+        to_out: The projection from the heads back to `dim`.
+        norm: The `LayerNorm` of the result.
+
+    Raises:
+        TypeError: If `dtype` is not a floating-point type.
+        ValueError: If a size is not a positive integer, `channel_axis` is neither -1 nor -3, or
+            `dtype` is float64 without `jax_enable_x64`.
     """
 
     to_qkv: eqx.nn.Linear
@@ -82,7 +92,24 @@ class LinearAttention(eqx.Module):
     def __call__(
         self, x: Float[ArrayLike, "..."], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
-        """Attend within each image. `key` is ignored; `eqx.nn.Sequential` passes it."""
+        """Attend over the pixels of each image.
+
+        ```python
+        attend = jaxsafe.nn.LinearAttention(16, channel_axis=-3, key=jax.random.key(0))
+        assert attend(jnp.ones((16, 2, 3))).shape == (16, 2, 3)
+        ```
+
+        Args:
+            x: Images of shape `(..., H, W, dim)`, or `(..., dim, H, W)` if `channel_axis` is -3.
+            key: Ignored; `eqx.nn.Sequential` passes it.
+
+        Returns:
+            An array of the shape and dtype of `x`. No residual connection is added.
+
+        Raises:
+            TypeError: If `x` is not a floating-point array.
+            ValueError: If it has fewer than three axes, or not `dim` channels on `channel_axis`.
+        """
         x = floating_input("LinearAttention", x)
         if x.ndim < 3 or x.shape[self.channel_axis] != self.dim:
             wanted = f"H, W, {self.dim}" if self.channel_axis == -1 else f"{self.dim}, H, W"

@@ -32,7 +32,7 @@ class NeuralODE(eqx.Module):
     Args:
         field: A function, a module or the `FlatParams` of one. It is called as `field(t, y)`, as
             `field(t, y, args)` if `args` is given, or as `field(y)` if it needs only one argument.
-        t0: The time of `y0`. A JAX array is a leaf, and so has a gradient; a number is a setting.
+        t0: The time of `y0`. A JAX array is a leaf, and so has a gradient; a number is static.
         t1: The time to solve to, likewise. It may be before `t0`.
         rtol: The relative tolerance of an adaptive step.
         atol: The absolute tolerance.
@@ -42,6 +42,13 @@ class NeuralODE(eqx.Module):
         stepsize_controller: One of diffrax's, in place of `PIDController(rtol, atol)`.
         dt0: The size of the first step; by default the controller chooses.
         max_steps: The most adaptive steps to try.
+
+    Raises:
+        TypeError: If `field` is not callable, a time is not a real scalar, or `solver`, `adjoint`
+            or `stepsize_controller` is not an instance of diffrax's class for it.
+        ValueError: If a number is out of range or not finite; if the solver needs several terms or
+            the adjoint is `ImplicitAdjoint`; or if the options conflict, as `steps` does with an
+            implicit solver, `BacksolveAdjoint`, `stepsize_controller` and `dt0`.
     """
 
     field: Callable[..., Any]
@@ -75,39 +82,78 @@ class NeuralODE(eqx.Module):
 
     @property
     def t0(self) -> float | Time:
+        """The initial time."""
         return eqx.combine(self._ends, self._fixed_ends)[0]
 
     @property
     def t1(self) -> float | Time:
+        """The final time."""
         return eqx.combine(self._ends, self._fixed_ends)[1]
 
     @property
     def steps(self) -> int | None:
+        """The number of equal steps, or `None` if a step size controller chooses them."""
         return self._method.steps
 
     @property
     def solver(self) -> diffrax.AbstractSolver:
+        """The diffrax solver."""
         return self._method.solver
 
     @property
     def adjoint(self) -> diffrax.AbstractAdjoint:
+        """The diffrax adjoint, which decides how the gradient is computed."""
         return self._method.adjoint
 
     def __call__(
         self, y0: PyTree, ts: Times = None, args: PyTree = None, *, key: PRNGKeyArray | None = None
     ) -> State:
-        """The state at `t1`, or the states at `ts` along a new first axis.
+        """Solve from `y0`, and return only the states.
+
+        ```python
+        ode = jaxsafe.nn.NeuralODE(jnp.negative, steps=4)
+        assert jnp.allclose(ode(jnp.ones(2)), jnp.exp(-1.0))
+        ```
 
         Args:
-            y0: Any pytree of floating-point arrays.
+            y0: The state at `t0`: any pytree of floating-point arrays.
             ts: Times between `t0` and `t1`, increasing or decreasing.
             args: Passed on to the field.
             key: Ignored; `eqx.nn.Sequential` passes it.
+
+        Returns:
+            The state at `t1`, or the states at `ts` along a new first axis, with the structure and
+                dtypes of `y0`. It is NaN if the solve failed.
+
+        Raises:
+            TypeError: If `y0` is not floating-point, or the field does not take these arguments or
+                does not return the structure, shapes and dtypes of `y0`.
+            ValueError: If `ts` is not a vector of real times; if it is on the host and is unsorted,
+                not finite, or outside a `t0` and `t1` that are numbers; or if the dtype of `y0` is
+                too coarse to represent the interval.
         """
         return self.solve(y0, ts, args).ys
 
     def solve(self, y0: PyTree, ts: Times = None, args: PyTree = None) -> ODESolution:
-        """As a call, with the status and the step counts."""
+        """Solve from `y0`, and return the states with the status and the step counts.
+
+        ```python
+        solution = jaxsafe.nn.NeuralODE(jnp.negative, steps=4).solve(jnp.ones(2))
+        assert solution.ok and solution.num_steps == 4
+        ```
+
+        Args:
+            y0: The state at `t0`: any pytree of floating-point arrays.
+            ts: Times between `t0` and `t1`, increasing or decreasing.
+            args: Passed on to the field.
+
+        Returns:
+            An `ODESolution`. A failed solve does not raise: its `status` says why it failed.
+
+        Raises:
+            TypeError: For a bad `y0` or field, as in a call.
+            ValueError: For bad times on the host, as in a call.
+        """
         leaves = jax.tree.leaves(y0)
         if not leaves or not all(is_array_like(leaf) and is_floating(leaf) for leaf in leaves):
             raise TypeError(

@@ -1,3 +1,5 @@
+"""The result of a solve. This file does not import diffrax."""
+
 import enum
 
 import equinox as eqx
@@ -7,7 +9,20 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 
 class ODEStatus(enum.IntEnum):
-    """How a solve ended."""
+    """How a solve ended: the values of `ODESolution.status`.
+
+    ```python
+    solution = jaxsafe.nn.NeuralODE(jnp.negative, steps=4).solve(jnp.array([1.0, jnp.inf]))
+    assert solution.status == jaxsafe.nn.ODEStatus.NOT_FINITE
+    ```
+
+    Attributes:
+        SUCCESSFUL: It reached `t1`.
+        BAD_TIMES: A time is not finite, or `ts` is unsorted or not between `t0` and `t1`.
+        MAX_STEPS_REACHED: It tried `max_steps` steps without reaching `t1`.
+        NOT_FINITE: The state became infinite or NaN, or an `eqx.error_if` failed.
+        SOLVER_FAILED: diffrax reported another failure, such as a step below `dtmin`.
+    """
 
     SUCCESSFUL = 0
     BAD_TIMES = 1
@@ -30,11 +45,25 @@ _ADVICE = {
 
 
 class ODEError(RuntimeError):
-    """A solve failed. Only `ODESolution.raise_if_failed` raises it."""
+    """A solve failed. Only `ODESolution.raise_if_failed` raises it.
+
+    ```python
+    solution = jaxsafe.nn.NeuralODE(jnp.negative, steps=4).solve(jnp.array([1.0, jnp.inf]))
+    try:
+        solution.raise_if_failed()
+    except jaxsafe.nn.ODEError as error:
+        assert "NOT_FINITE" in str(error)
+    ```
+    """
 
 
 class ODESolution(eqx.Module):
     """What `NeuralODE.solve` returns. Everything in it is on the device.
+
+    ```python
+    solution = jaxsafe.nn.NeuralODE(jnp.negative, steps=4).solve(jnp.ones(2))
+    assert solution.ys.shape == (2,) and solution.num_rejected_steps == 0
+    ```
 
     Attributes:
         ys: The final state, or the states at `ts`. NaN if the solve failed.
@@ -53,7 +82,20 @@ class ODESolution(eqx.Module):
     num_rejected_steps: Int[Array, ""]
 
     def raise_if_failed(self) -> "ODESolution":
-        """Raise `ODEError` if the solve failed, or any of a batch did. It waits for the device."""
+        """Turn a failed solve into an exception. It waits for the device, so call it outside `jit`.
+
+        ```python
+        solution = jaxsafe.nn.NeuralODE(jnp.negative, steps=4).solve(jnp.ones(2))
+        assert solution.raise_if_failed() is solution
+        ```
+
+        Returns:
+            This solution.
+
+        Raises:
+            ODEError: If the solve failed, or any in a batch did. It describes the first failure.
+            TypeError: If the solution is being traced.
+        """
         if isinstance(self.status, jax.core.Tracer):
             raise TypeError(
                 "raise_if_failed needs the status on the host, but it is being traced. Return the "
