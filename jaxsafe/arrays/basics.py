@@ -12,13 +12,13 @@ from jaxtyping import Array
 
 
 def on_device(value: Any) -> Array:
-    """Host data moved explicitly, which the transfer guard lets through."""
+    """Copy host data to the device explicitly, which `jax_transfer_guard=disallow` permits."""
     return value if isinstance(value, jax.Array) else jax.device_put(value)
 
 
 @contextlib.contextmanager
 def making_constants() -> Iterator[None]:
-    """For eager code whose only transfers are small values that the caller has just given."""
+    """Allow implicit transfers to the device, in eager code that moves only the caller's values."""
     with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_device("allow"):
         yield
 
@@ -32,6 +32,7 @@ def is_integer(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
+    """A short description for an error message, such as `float32[2, 3]`."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         kind = value.dtype if is_array_like(value) else type(value).__name__
         return f"{kind}{list(value.shape)}"
@@ -44,13 +45,14 @@ def wide(dtype: Any) -> np.dtype:
 
 
 def positive(name: str, value: Any) -> int:
+    """The argument called `name` as an `int`; `ValueError` unless it is a positive integer."""
     if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer, but is {value!r}.")
     return int(value)
 
 
 def floating_dtype(dtype: Any) -> np.dtype:
-    """A layer's dtype; by default JAX's own."""
+    """Validate a layer's `dtype` argument. `None` is JAX's default float."""
     if dtype is None:
         return jax.dtypes.canonicalize_dtype(float)
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -61,6 +63,7 @@ def floating_dtype(dtype: Any) -> np.dtype:
 
 
 def floating_input(who: str, x: Any) -> Array:
+    """The input of the layer `who`, on the device; `TypeError` unless it is a floating array."""
     if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"{who} expected a floating-point array, but got {describe(x)}. "

@@ -22,7 +22,9 @@ from .sharding import axes_of, partitioned, split_over
 
 @functools.partial(jax.jit, static_argnums=1)
 def _split(data: Inexact[Array, "*batch n"], layout: Layout) -> list[Array]:
-    # One split transposes to one concatenate; a slice per field, to a whole vector per field.
+    """Cut the vector into its fields, each with its own shape and dtype."""
+    # The gradient of one split is one concatenate. With a slice per field, it would be a
+    # zero-padded copy of the whole vector per field.
     fields = [leaf for leaf in layout.leaves if isinstance(leaf, Field)]
     data = partitioned(lambda data: data, split_over(axes_of(data)[:-1]), data)
     pieces = jax.lax.split(data, [f.size for f in fields], data.ndim - 1) if fields else ()
@@ -34,12 +36,15 @@ def _split(data: Inexact[Array, "*batch n"], layout: Layout) -> list[Array]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _slice(data: Array, start: Array, size: int) -> Array:
+    """A range of the vector. `start` is traced, so all ranges of one size share a compilation."""
     cut = lambda data, start: jax.lax.dynamic_slice_in_dim(data, start, size, -1)
     return partitioned(cut, split_over(axes_of(data)[:-1]), data, start)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _update(data: Array, start: Array, value: Array, field: Field, adds: bool) -> Array:
+    """Write `value` into the field at `start`, or add it to the field if `adds`."""
+
     def update(data: Array, start: Array, value: Array) -> Array:
         batch = data.shape[:-1]
         value = jnp.broadcast_to(value, batch + field.shape)
@@ -51,9 +56,11 @@ def _update(data: Array, start: Array, value: Array, field: Field, adds: bool) -
 
 
 def _arithmetic(op: Callable[[Any, Any], Array], reflected: bool = False) -> Callable[..., Any]:
+    """An operator method that applies `op` to the vector and keeps the layout."""
+
     def method(self: "FlatParams", other: Any) -> "FlatParams":
         if isinstance(other, FlatParams):
-            _require_alike(self._layout, other._layout)
+            _require_same_layout(self._layout, other._layout)
             other = other.data
         elif not is_array_like(other):
             return NotImplemented
@@ -64,7 +71,7 @@ def _arithmetic(op: Callable[[Any, Any], Array], reflected: bool = False) -> Cal
     return method
 
 
-def _require_alike(mine: Layout, theirs: Layout) -> None:
+def _require_same_layout(mine: Layout, theirs: Layout) -> None:
     if mine != theirs:
         raise ValueError(
             f"These FlatParams have different layouts: {mine.first_difference(theirs)}. "
@@ -90,7 +97,10 @@ class FlatParams:
     __array_ufunc__ = None  # makes NumPy arrays defer to the operators below
     _data: Any
     _layout: Layout
+    # The cached result of `_split`, and the trace that it was computed in.
     _leaves: tuple[Any, list[Any]] | None
+    # For a view such as `p.layers`: the whole parameters, and the index of the view's first leaf.
+    # A view's `_data` is None.
     _origin: "tuple[FlatParams, int] | None"
 
     def __init__(self, data: Any, layout: Layout, origin: "tuple[FlatParams, int] | None" = None):
@@ -157,10 +167,11 @@ class FlatParams:
         return FlatParams(on_device(data), self._layout)._checked()
 
     def _all_leaves(self) -> list[Any]:
+        """The leaves of the pytree. While tracing, the vector is split once for all reads."""
         if self._origin and isinstance(self._origin[0]._data, jax.core.Tracer):
             root, first = self._origin
             return root._all_leaves()[first : first + len(self._layout.leaves)]
-        # While tracing, every read shares one split. It belongs to that trace, and to no other.
+        # The cached leaves are tracers, so they are valid only in the trace that made them.
         trace = get_opaque_trace_state()
         if self._leaves and self._leaves[0] == trace:
             return self._leaves[1]
@@ -208,6 +219,7 @@ class FlatParams:
         return self.unflatten()(*args, **kwargs)
 
     def _part(self, name: Any) -> "FlatParams":
+        """A view of the named part, which copies nothing until its data or leaves are read."""
         if isinstance(name, slice | list | jax.Array | np.ndarray):
             raise TypeError(
                 f"Expected a name, but got {describe(name)}. For positions, index .data."
@@ -359,13 +371,11 @@ class FlatParams:
         at: tuple[int, ...] = ()
         try:
             layout, first = self._layout.find(label)
-        except KeyError:
+        except KeyError:  # not a name, but perhaps the name of an array followed by an index
             if not element or self._layout.find(element[1])[0].children:
                 raise
-            (layout, first), at = (
-                self._layout.find(element[1]),
-                tuple(map(int, element[2].split(","))),
-            )
+            layout, first = self._layout.find(element[1])
+            at = tuple(map(int, element[2].split(",")))
         start, field = self._layout.offsets[first], _only_field(layout)
         if not at and (field is None or field.shape):
             return slice(start, start + layout.size)
@@ -401,6 +411,7 @@ def _label(path: tuple[Any, ...], at: tuple[Any, ...]) -> str:
 
 
 def _only_field(layout: Layout) -> Field | None:
+    """The `Field` of a layout that is a single floating leaf, and otherwise `None`."""
     leaf = layout.leaves[0] if layout.leaves and not layout.children else None
     return leaf if isinstance(leaf, Field) else None
 
@@ -430,7 +441,7 @@ class _At:
         field = _only_field(layout)
         if not is_array_like(value) and field is None:
             value = flatten(value)
-            _require_alike(layout, value._layout)
+            _require_same_layout(layout, value._layout)
             value = value.data
         value = on_device(value if is_array_like(value) else np.asarray(value))
         field = field or Field((layout.size,), None)

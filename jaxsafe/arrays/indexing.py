@@ -10,6 +10,7 @@ from .basics import making_constants
 
 
 def _concrete_mask(part: Any) -> Any:
+    """Convert a sequence to an array, and fetch a device mask, whose values decide the shape."""
     if isinstance(part, list | tuple | range):
         part = np.asarray(part) if len(part) else np.zeros(0, int)
     if not isinstance(part, jax.Array) or part.dtype != bool:
@@ -23,21 +24,26 @@ def _concrete_mask(part: Any) -> Any:
 
 
 def _axes_used(part: Any) -> int:
+    """How many axes of the array one part of an index consumes."""
     if part is None or part is ... or isinstance(part, bool):
         return 0
     return part.ndim if getattr(part, "dtype", None) == np.bool_ else 1
 
 
 def _result_shape(shape: tuple[int, ...], parts: list[Any]) -> tuple[int, ...]:
-    """Also raises NumPy's own error for a host index that is out of range."""
-    stand_ins = [
+    """The shape that indexing gives, found by indexing a NumPy array of zero-byte elements.
+
+    This also raises NumPy's own error for a host index that is out of range.
+    """
+    placeholders = [
         np.broadcast_to(np.zeros((), p.dtype), p.shape) if isinstance(p, jax.Array) else p
         for p in parts
     ]
-    return np.broadcast_to(np.empty((), "V0"), shape)[tuple(stand_ins)].shape
+    return np.broadcast_to(np.empty((), "V0"), shape)[tuple(placeholders)].shape
 
 
 def parts_of(index: Any, shape: tuple[int, ...]) -> list[Any]:
+    """An index as a list of its comma-separated parts, validated against `shape`."""
     parts = [_concrete_mask(part) for part in (index if isinstance(index, tuple) else (index,))]
     _result_shape(shape, parts)
     return parts
@@ -54,6 +60,7 @@ def class_part(parts: list[Any], ndim: int, axis: int) -> tuple[Any, int | None]
 
 
 def keeps_every_class(parts: list[Any], shape: tuple[int, ...], axis: int) -> bool:
+    """Whether the index leaves the class axis whole and in order, so that the result is one-hot."""
     part, _ = class_part(parts, len(shape), axis)
     return isinstance(part, slice) and range(shape[axis])[part] == range(shape[axis])
 
@@ -65,13 +72,15 @@ def select(
     _, position = class_part(parts, ids.ndim + 1, axis)
     parts = [slice(None) if i == position else part for i, part in enumerate(parts)]
     at = axis % (ids.ndim + 1)
+    # Advanced indexing can reorder axes. To find the class axis in the result, index with one
+    # class and with two, and see which axis of the two shapes differs.
     one, two = (_result_shape((*ids.shape[:at], n, *ids.shape[at:]), parts) for n in (1, 2))
     new_axis = next(i for i, (a, b) in enumerate(zip(one, two)) if a != b) - len(one)
-    is_checked = not any(isinstance(part, jax.Array) for part in parts)
+    is_on_host = not any(isinstance(part, jax.Array) for part in parts)
     with making_constants():
-        wide = jax.numpy.expand_dims(ids, axis)
-        if is_checked:
-            return wide[tuple(parts)].squeeze(new_axis), new_axis
-        return wide.at[tuple(parts)].get(mode="fill", fill_value=invalid).squeeze(
-            new_axis
-        ), new_axis
+        expanded = jax.numpy.expand_dims(ids, axis)
+        if is_on_host:
+            chosen = expanded[tuple(parts)]
+        else:
+            chosen = expanded.at[tuple(parts)].get(mode="fill", fill_value=invalid)
+        return chosen.squeeze(new_axis), new_axis

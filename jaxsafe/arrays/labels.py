@@ -14,11 +14,12 @@ from .basics import describe, is_array_like, is_integer, making_constants, on_de
 from .one_hot import OneHot, check_range
 from .sharding import axes_of, partitioned, split_over
 
-_UNSET: Any = object()  # None is a label like any other
+_UNSET: Any = object()  # not None, which is a valid label
 Table = dict[Hashable, int]
 
 
 def _table(labels: Any) -> Table:
+    """Map each label to its class index."""
     if isinstance(labels, jax.core.Tracer | Set) or not isinstance(labels, Iterable):
         raise TypeError(
             f"labels must be a class count or an ordered sequence on the host, but got "
@@ -36,7 +37,11 @@ def _table(labels: Any) -> Table:
 
 
 def _encode_on_host(values: Any, table: Table, default: int | None) -> np.ndarray:
-    spells = all(isinstance(label, str) and len(label) == 1 for label in table)
+    """The class index of each value. A value that is not itself a label is taken as a sequence.
+
+    A string is split only if every label is one character, and a tuple only if no label is a tuple.
+    """
+    are_characters = all(isinstance(label, str) and len(label) == 1 for label in table)
 
     def encode(value: Any) -> Any:
         try:
@@ -50,7 +55,7 @@ def _encode_on_host(values: Any, table: Table, default: int | None) -> np.ndarra
             )
         if isinstance(value, np.ndarray):
             return np.vectorize(look_up, otypes=[int])(value)
-        is_word = spells and isinstance(value, str) and len(value) != 1
+        is_word = are_characters and isinstance(value, str) and len(value) != 1
         is_label_like = isinstance(value, tuple) and any(isinstance(k, tuple) for k in table)
         is_nested = isinstance(value, Iterable) and not isinstance(value, str | bytes | Set)
         if is_word or (is_nested and not is_label_like):
@@ -77,6 +82,8 @@ def _encode_on_host(values: Any, table: Table, default: int | None) -> np.ndarra
 
 @jax.jit
 def _search(values: Array, labels: Array, positions: Array, otherwise: Array) -> Int[Array, "..."]:
+    """Binary search in the sorted `labels`: a value's entry in `positions`, or else `otherwise`."""
+
     def search(values: Array, labels: Array, positions: Array, otherwise: Array) -> Array:
         nearest = jnp.searchsorted(labels, values, method="scan_unrolled").clip(max=len(labels) - 1)
         return jnp.where(labels[nearest] == values, positions[nearest], otherwise)
@@ -85,6 +92,7 @@ def _search(values: Array, labels: Array, positions: Array, otherwise: Array) ->
 
 
 def _encode_on_device(values: Array, table: Table, otherwise: int) -> Int[Array, "..."]:
+    """The class index of each value, or `otherwise` for a value that is not a label."""
     if text := [label for label in table if not isinstance(label, numbers.Real | np.bool_)]:
         raise TypeError(
             f"Values on the device need numeric labels, but one is {text[0]!r}. "
@@ -93,7 +101,8 @@ def _encode_on_device(values: Array, table: Table, otherwise: int) -> Int[Array,
     if values.dtype == bool:
         values = values.astype(jnp.int32)
     usable: dict[Any, int] = table
-    if jnp.issubdtype(values.dtype, jnp.integer):  # no other label can match, and none may wrap
+    if jnp.issubdtype(values.dtype, jnp.integer):
+        # Drop the labels that this dtype cannot hold: a cast would make them match other values.
         limits = jnp.iinfo(values.dtype)
         usable = {k: v for k, v in usable.items() if limits.min <= k <= limits.max and k == int(k)}
     labels = np.array(list(usable) or [0], values.dtype)
@@ -109,6 +118,7 @@ def _encode_on_device(values: Array, table: Table, otherwise: int) -> Int[Array,
 
 
 def _of_indices(values: Any, classes: int, default: Any, padding: Any) -> OneHot:
+    """`onehot` for a class count, where the values are already class indices."""
     padding = None if padding is _UNSET else padding
     if default is not _UNSET:
         if not is_integer(default) or not (0 <= default < classes or default == padding):
@@ -173,7 +183,7 @@ def _decode_on_device(ids: Int[Array, "..."], labels: Array) -> Array:
     return partitioned(decode, split_over(axes_of(ids)), ids, labels)
 
 
-def _fits_the_device(labels: list[Any]) -> bool:
+def _fit_a_device_array(labels: list[Any]) -> bool:
     if all(isinstance(label, float | np.floating) for label in labels):
         return True
     return all(is_integer(label) and abs(label) < 2**31 for label in labels)
@@ -219,7 +229,7 @@ def onecold(scores: OneHot | Any, labels: int | Iterable[Hashable] | None = None
         raise ValueError(f"onecold expected {classes} labels, one per class, but got {given}.")
     if names is None:
         return ids
-    if _fits_the_device(names):
+    if _fit_a_device_array(names):
         with making_constants():
             return _decode_on_device(ids, np.array(names))
     if isinstance(ids, jax.core.Tracer):

@@ -19,11 +19,11 @@ Path = tuple[Hashable, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """A floating leaf."""
+    """A floating leaf, which is stored in the vector."""
 
     shape: tuple[int, ...]
     dtype: np.dtype | None
-    """Its own, if narrower than the vector's."""
+    """The leaf's dtype if it is narrower than the vector's, and otherwise `None`."""
 
     @property
     def size(self) -> int:
@@ -35,7 +35,7 @@ class Field:
 
 @dataclasses.dataclass(frozen=True)
 class Fixed:
-    """A leaf that stays out of the vector."""
+    """A leaf that stays out of the vector. It is compared and hashed by `identity`."""
 
     value: Any = dataclasses.field(compare=False)
     identity: Hashable
@@ -43,6 +43,7 @@ class Fixed:
 
     @classmethod
     def of(cls, value: Any) -> "Fixed":
+        """Arrays are identified by their bytes, and tracers and other unhashable values by `id`."""
         if isinstance(value, jax.core.Tracer):
             return cls(value, id(value))
         if isinstance(value, jax.Array | np.ndarray):
@@ -64,12 +65,13 @@ class Fixed:
         return f"the fixed {self.value!r:.60}" if is_small else f"a fixed {describe(self.value)}"
 
 
-def _plain(entry: Any) -> Hashable:
+def _bare_key(entry: Any) -> Hashable:
+    """The name or index inside one of JAX's path entries, such as a `DictKey`."""
     return next(getattr(entry, n) for n in ("key", "name", "idx") if hasattr(entry, n))
 
 
 def spell(path: Path) -> str:
-    """A path as `layers[0].weight`."""
+    """Format a path as `layers[0].weight`."""
     parts = (f".{k}" if isinstance(k, str) and k.isidentifier() else f"[{k!r}]" for k in path)
     return "".join(parts).removeprefix(".")
 
@@ -86,6 +88,15 @@ def parse(text: str) -> Path:
 
 
 class Layout:
+    """A pytree's structure, and a description of each leaf. It holds no parameter values.
+
+    Attributes:
+        structure: The `PyTreeDef`.
+        leaves: A `Field` or a `Fixed` per leaf, in flattening order.
+        offsets: Where each leaf starts in the vector, and lastly the vector's length.
+        size: The length of the vector.
+    """
+
     def __init__(self, structure: Any, leaves: Sequence[Field | Fixed]):
         self.structure, self.leaves = structure, tuple(leaves)
         self.offsets = (0, *itertools.accumulate(leaf.size for leaf in leaves))
@@ -104,15 +115,19 @@ class Layout:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Not the structure itself: Equinox's holds a sentinel that a copy would no longer be.
+        # Pickle a tree in place of its PyTreeDef. That of an Equinox module holds a sentinel that
+        # is compared by identity, so an unpickled copy would not equal the original.
         return _layout_of, (self._skeleton(), self.leaves)
 
     def _skeleton(self) -> PyTree:
+        """The pytree, with a placeholder for each leaf."""
         return jax.tree.unflatten(self.structure, [object() for _ in self.leaves])
 
     @functools.cached_property
     def paths(self) -> list[Path]:
-        return [tuple(map(_plain, path)) for path, _ in jax.tree.leaves_with_path(self._skeleton())]
+        return [
+            tuple(map(_bare_key, path)) for path, _ in jax.tree.leaves_with_path(self._skeleton())
+        ]
 
     @functools.cached_property
     def children(self) -> dict[Hashable, tuple["Layout", int]]:
@@ -124,7 +139,7 @@ class Layout:
         children, start = {}, 0
         for ((entry,), _), structure in zip(entries, self.structure.children()):
             stop = start + structure.num_leaves
-            children[_plain(entry)] = Layout(structure, self.leaves[start:stop]), start
+            children[_bare_key(entry)] = Layout(structure, self.leaves[start:stop]), start
             start = stop
         return children
 
@@ -137,7 +152,7 @@ class Layout:
         )
         node, start = self, 0
         for depth, key in enumerate(path):
-            key = _plain(key) if type(key).__name__.endswith("Key") else key
+            key = _bare_key(key) if type(key).__name__.endswith("Key") else key
             if key not in node.children and re.fullmatch(r"-?\d+", str(key)):
                 key = int(str(key))
                 key += len(node.children) if key < 0 else 0
@@ -157,6 +172,7 @@ class Layout:
                 yield path, leaf, offset
 
     def first_difference(self, other: "Layout") -> str:
+        """Describe how two unequal layouts differ, for an error message."""
         mine, theirs = (zip(layout.paths, layout.leaves) for layout in (self, other))
         for a, b in itertools.zip_longest(mine, theirs):
             if a != b:

@@ -17,7 +17,11 @@ from .sharding import axes_of, partitioned, split_over
 def classify(
     ids: Int[Array, " *batch"], classes: int, padding: int | None
 ) -> tuple[Int[Array, " *batch"], Bool[Array, " *batch"], Bool[Array, " *batch"]]:
-    """Indices that are `classes` where there is no class, then where padded and where invalid."""
+    """The indices, a mask of the padded rows, and a mask of the invalid rows.
+
+    Padded and invalid indices are replaced by `classes`. That is out of range, so a gather fills
+    those rows and a scatter drops them, where a negative index might have wrapped around.
+    """
     is_padding = jnp.zeros_like(ids, bool) if padding is None else ids == padding
     is_class = (ids >= 0) & (ids < classes) & ~is_padding
     return jnp.where(is_class, ids, classes).astype(jnp.int32), is_padding, ~is_class & ~is_padding
@@ -29,16 +33,17 @@ def _rows(table: Array, ids: Array, fill: float) -> Array:
 
 @jax.custom_jvp
 def _lookup(table: Array, ids: Array) -> Array:
+    """`table[ids]`, with a row of NaN for an index out of range."""
     return _rows(table, ids, jnp.nan)
 
 
 @_lookup.defjvp
 def _lookup_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # The transpose of this gather is a sum, which in bfloat16 would stop counting at 256.
+    # The gradient is the transpose of this gather, a scatter-add in the same dtype. It is widened
+    # because a sum in bfloat16 stalls: 256 + 1 rounds to 256.
     table, ids = primals
-    return _lookup(table, ids), _rows(tangents[0].astype(wide(table.dtype)), ids, 0).astype(
-        table.dtype
-    )
+    tangent = _rows(tangents[0].astype(wide(table.dtype)), ids, 0).astype(table.dtype)
+    return _lookup(table, ids), tangent
 
 
 def gather(
@@ -56,6 +61,7 @@ def scatter(
     """`one_hot(ids).T @ rows`."""
     safe, _, is_invalid = classify(ids, classes, padding)
     dtype = wide(rows.dtype)
+    # In the dense product, one row of NaN reaches every element of the result.
     start = jnp.where(is_invalid.any(), jnp.nan, 0).astype(dtype)
     sums = jnp.full((classes, rows.shape[1]), start).at[safe].add(rows.astype(dtype), mode="drop")
     return sums.astype(rows.dtype)
@@ -66,6 +72,7 @@ def product(
     ids: Int[Array, "..."], other: Array, classes: int, padding: int | None, axis: int
 ) -> Inexact[Array, "..."]:
     """`y @ other`, for the one-hot `y` whose class axis is `axis`, counted from the end."""
+    # The result's rows are sharded as the indices are, and its columns as those of `other`.
     rows = axes_of(ids) if axis == -1 else (*axes_of(ids)[:-1], None)
     rank = max(ids.ndim + 1, other.ndim) - (ids.ndim == 0 or other.ndim == 1)
     axes = rows if other.ndim == 1 else (*rows, axes_of(other)[-1])
@@ -81,17 +88,19 @@ def _product(ids: Array, other: Array, classes: int, padding: int | None, axis: 
         return _product(ids, other[:, None], classes, padding, axis)[..., 0]
     if axis == -1 and other.ndim == 2:
         return gather(ids, other, padding)
-    if axis < -2:  # the classes are a batch axis: take each row of y's matrices by itself
+    if axis < -2:
+        # The classes are a batch axis of the product. Each row of y's matrices is then a product
+        # of its own, in which the classes are the rows.
         other = jnp.expand_dims(other, range(ids.ndim + 1 - other.ndim)).squeeze(axis)
         return jnp.moveaxis(_product(ids, other[..., None, :, :], classes, padding, -2), -2, axis)
     if axis == -1:
         one = functools.partial(gather, padding=padding)
     else:
         one = functools.partial(scatter, classes=classes, padding=padding)
-    own = "(n)" if ids.ndim else "()"
-    result = "(m,d)" if ids.ndim else "(d)"
+    ids_axes = "(n)" if ids.ndim else "()"
+    result_axes = "(m,d)" if ids.ndim else "(d)"
     with jax.numpy_rank_promotion("allow"):  # as for any matrix product
-        return jnp.vectorize(one, signature=f"{own},(k,d)->{result}")(ids, other)
+        return jnp.vectorize(one, signature=f"{ids_axes},(k,d)->{result_axes}")(ids, other)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -106,8 +115,8 @@ def counts(
         places = *kept(jnp.indices(ids.shape, sparse=True)), safe
         return jnp.zeros((*kept(ids.shape), classes), jnp.int32).at[places].add(1, mode="drop")
 
-    tally = partitioned(count, split_over(kept(axes_of(ids))), safe)
-    return jnp.where(is_invalid.any(axes)[..., None], jnp.nan, tally.astype(float))
+    counted = partitioned(count, split_over(kept(axes_of(ids))), safe)
+    return jnp.where(is_invalid.any(axes)[..., None], jnp.nan, counted.astype(float))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -123,6 +132,7 @@ def totals(
 def dense(
     ids: Int[Array, "..."], classes: int, padding: int | None, axis: int, dtype: jnp.dtype
 ) -> Array:
+    """`one_hot(ids)`, with its class axis moved to `axis`."""
     safe, _, is_invalid = classify(ids, classes, padding)
     hot = jax.nn.one_hot(safe, classes, dtype=dtype)
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -140,13 +150,14 @@ def pairs(
     """`one_hot(rows).T @ one_hot(columns)`, each with its own classes and padding."""
     (i, _, bad_row), (j, _, bad_column) = classify(rows, *first), classify(columns, *second)
     count = lambda i, j: jnp.zeros((first[0], second[0]), jnp.int32).at[i, j].add(1, mode="drop")
-    tally = partitioned(count, split_over(()), i, j)
-    return jnp.where((bad_row | bad_column).any(), jnp.nan, tally.astype(float))
+    counted = partitioned(count, split_over(()), i, j)
+    return jnp.where((bad_row | bad_column).any(), jnp.nan, counted.astype(float))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def equal(
     a: Int[Array, "..."], b: Int[Array, "..."], classes: int, *paddings: int | None
 ) -> Bool[Array, ""]:
+    """Whether `one_hot(a)` equals `one_hot(b)`, each with its own padding."""
     (a, _, bad_a), (b, _, bad_b) = map(classify, (a, b), (classes, classes), paddings)
     return ((a == b) & ~bad_a & ~bad_b).all()

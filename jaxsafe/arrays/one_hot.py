@@ -15,14 +15,18 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from . import indexing, lookup
 from .basics import describe, is_array_like, is_integer, making_constants, on_device, positive
 
-_MOST_CLASSES = 2**31 - 3  # two more ids are needed, to mean "invalid" beside any padding
+_MAX_CLASSES = 2**31 - 3  # leaves room in int32 for `_invalid_id`
 
 
-def _refuse(what: str) -> NoReturn:
+def _raise_needs_dense(what: str) -> NoReturn:
     raise TypeError(f"{what} cannot be done on the indices of a OneHot. Call .dense() first.")
 
 
-def _densely(op: Callable[[Any, Any], Array], reflected: bool = False) -> Callable[..., Array]:
+def _dense_operator(
+    op: Callable[[Any, Any], Array], reflected: bool = False
+) -> Callable[..., Array]:
+    """An operator method that applies `op` to the dense array."""
+
     def method(self: "OneHot", other: Any) -> Array:
         if not isinstance(other, OneHot) and not is_array_like(other):
             return NotImplemented
@@ -35,10 +39,12 @@ def _densely(op: Callable[[Any, Any], Array], reflected: bool = False) -> Callab
 
 
 def _invalid_id(classes: int, padding: int | None) -> int:
+    """An index that is neither a class nor the padding."""
     return classes + (padding == classes)
 
 
 def _checked_ids(ids: Any, classes: int, padding: int | None) -> Int[Array, "..."]:
+    """The indices as a signed device array. Those given on the host are checked for range."""
     is_on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ids))
     with making_constants():
         ids = jnp.asarray(ids) if is_on_device else np.asarray(ids)
@@ -49,6 +55,7 @@ def _checked_ids(ids: Any, classes: int, padding: int | None) -> Int[Array, "...
             )
         if is_on_device:
             if jnp.issubdtype(ids.dtype, jnp.unsignedinteger) and ids.dtype.itemsize >= 4:
+                # In the cast to int32, a large index could wrap around to a class or the padding.
                 ids = jnp.where(
                     (ids < classes) | (ids == max(padding or 0, 0)),
                     ids,
@@ -60,6 +67,7 @@ def _checked_ids(ids: Any, classes: int, padding: int | None) -> Int[Array, "...
 
 
 def check_range(ids: np.ndarray, classes: int, padding: int | None) -> None:
+    """Raise `ValueError` for an index on the host that is neither a class nor the padding."""
     wrong = ids[((ids < 0) | (ids >= classes)) & (ids != padding)]
     if wrong.size:
         raise ValueError(
@@ -110,8 +118,8 @@ class OneHot(eqx.Module):
         self, indices: Any, num_classes: int, *, padding: int | None = None, class_axis: int = -1
     ):
         self.num_classes = positive("num_classes", num_classes)
-        if num_classes > _MOST_CLASSES:
-            raise ValueError(f"{num_classes} classes is past the limit of {_MOST_CLASSES}.")
+        if num_classes > _MAX_CLASSES:
+            raise ValueError(f"{num_classes} classes is past the limit of {_MAX_CLASSES}.")
         if padding is not None and not (is_integer(padding) and abs(padding) < 2**31):
             raise ValueError(f"padding must be a 32-bit integer or None, but is {padding!r}.")
         self.padding = None if padding is None else int(padding)
@@ -122,7 +130,7 @@ class OneHot(eqx.Module):
         return OneHot(indices, self.num_classes, padding=self.padding, class_axis=axis)
 
     @property
-    def _padded(self) -> Int[Array, "..."]:
+    def _expanded(self) -> Int[Array, "..."]:
         """The indices, with an axis of length one where the classes are."""
         return jnp.expand_dims(self.indices, self.class_axis)
 
@@ -237,11 +245,12 @@ class OneHot(eqx.Module):
             ValueError: If it has a different number of elements.
         """
         new = np.broadcast_to(np.empty((), "V0"), self.shape).reshape(*shape).shape
+        # The class axis survives if some new axis has its length, and the same size before it.
         before = math.prod(self.shape[: self.class_axis])
         for at in reversed(range(len(new))):
             if new[at] == self.num_classes and math.prod(new[:at]) == before:
                 return self._with(self.indices.reshape(new[:at] + new[at + 1 :]), at)
-        _refuse(f"Reshaping {self.shape} to {new} moves the class axis, which")
+        _raise_needs_dense(f"Reshaping {self.shape} to {new} moves the class axis, which")
 
     def transpose(self, *axes: Any) -> "OneHot":
         """Permute the axes, the class axis too.
@@ -263,9 +272,9 @@ class OneHot(eqx.Module):
         """
         given = axes[0] if len(axes) == 1 and not is_integer(axes[0]) else axes
         order = normalize_axis_tuple(given or range(self.ndim)[::-1], self.ndim)
-        padded = self._padded.transpose(order)
+        permuted = self._expanded.transpose(order)
         at = order.index(self.class_axis % self.ndim)
-        return self._with(padded.squeeze(at), at)
+        return self._with(permuted.squeeze(at), at)
 
     def swapaxes(self, first: int, second: int) -> "OneHot":
         """Exchange two axes, either of which may be the class axis.
@@ -321,10 +330,10 @@ class OneHot(eqx.Module):
             ValueError: If they differ in `num_classes`, `padding`, `ndim` or `class_axis`, or
                 `axis` is out of range.
         """
-        first = _alike(arrays)
+        first = _first_if_joinable(arrays)
         if normalize_axis_index(axis, first.ndim) - first.ndim == first.class_axis:
-            _refuse("Concatenating along the class axis")
-        joined = jnp.concatenate([array._padded for array in arrays], axis)
+            _raise_needs_dense("Concatenating along the class axis")
+        joined = jnp.concatenate([array._expanded for array in arrays], axis)
         return first._with(joined.squeeze(first.class_axis), first.class_axis)
 
     @staticmethod
@@ -348,7 +357,7 @@ class OneHot(eqx.Module):
             ValueError: If they differ in `num_classes`, `padding`, `ndim` or `class_axis`, or
                 `axis` is out of range.
         """
-        at = normalize_axis_index(axis, _alike(arrays).ndim + 1)
+        at = normalize_axis_index(axis, _first_if_joinable(arrays).ndim + 1)
         widened: list[Any] = [array[(slice(None),) * at + (None,)] for array in arrays]
         return OneHot.concatenate(widened, at)
 
@@ -452,7 +461,7 @@ class OneHot(eqx.Module):
             and -self.class_axis <= len(theirs)
             and theirs[self.class_axis] != 1
         ):
-            _refuse("A product that has a matrix for each class")
+            _raise_needs_dense("A product that has a matrix for each class")
         settings = self.num_classes, self.padding, self.class_axis
         return lookup.product(self.indices, on_device(other), *settings)
 
@@ -471,14 +480,14 @@ class OneHot(eqx.Module):
 
     def _co_occurrences(self, other: "OneHot") -> Inexact[Array, "mine theirs"]:
         if (self.ndim, self.class_axis, other.ndim, other.class_axis) != (2, -2, 2, -1):
-            _refuse("A product of two one-hot arrays, other than y.T @ z,")
+            _raise_needs_dense("A product of two one-hot arrays, other than y.T @ z,")
         sides = [(y.num_classes, y.padding) for y in (self, other)]
         return lookup.pairs(self.indices, other.indices, *sides)
 
-    __add__, __radd__ = _densely(operator.add), _densely(operator.add, True)
-    __sub__, __rsub__ = _densely(operator.sub), _densely(operator.sub, True)
-    __mul__, __rmul__ = _densely(operator.mul), _densely(operator.mul, True)
-    __truediv__ = _densely(operator.truediv)
+    __add__, __radd__ = _dense_operator(operator.add), _dense_operator(operator.add, True)
+    __sub__, __rsub__ = _dense_operator(operator.sub), _dense_operator(operator.sub, True)
+    __mul__, __rmul__ = _dense_operator(operator.mul), _dense_operator(operator.mul, True)
+    __truediv__ = _dense_operator(operator.truediv)
 
     def __neg__(self) -> Array:
         return -self.dense()
@@ -488,13 +497,13 @@ class OneHot(eqx.Module):
         if not isinstance(other, OneHot) and not is_array_like(other):
             return NotImplemented
         if np.shape(other) == () and not isinstance(other, OneHot):
-            _refuse("Comparing each element with a number")
+            _raise_needs_dense("Comparing each element with a number")
         if np.shape(other) != self.shape:
             return on_device(False)
         if isinstance(other, OneHot) and other.class_axis == self.class_axis:
             paddings = self.padding, other.padding
             return lookup.equal(self.indices, other.indices, self.num_classes, *paddings)
-        return _densely(jnp.array_equal)(self, other)
+        return _dense_operator(jnp.array_equal)(self, other)
 
     def __ne__(self, other: Any) -> Bool[Array, ""]:  # type: ignore[override]
         equal = self.__eq__(other)
@@ -503,10 +512,10 @@ class OneHot(eqx.Module):
     __hash__ = None  # type: ignore[assignment]
 
     def __bool__(self) -> NoReturn:
-        _refuse("Taking the truth value")
+        _raise_needs_dense("Taking the truth value")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _refuse("Converting to a NumPy array")
+        _raise_needs_dense("Converting to a NumPy array")
 
     def __repr__(self) -> str:
         if not isinstance(self.indices, jax.Array) or isinstance(self.indices, jax.core.Tracer):
@@ -517,7 +526,7 @@ class OneHot(eqx.Module):
         return f"OneHot({rows}, num_classes={self.num_classes}{extras})"
 
 
-def _alike(arrays: Sequence[OneHot]) -> OneHot:
+def _first_if_joinable(arrays: Sequence[OneHot]) -> OneHot:
     if len(arrays) == 0 or not all(isinstance(array, OneHot) for array in arrays):
         raise TypeError(
             f"Expected one or more OneHot arrays, but got {list(map(describe, arrays))}."

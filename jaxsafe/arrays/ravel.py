@@ -15,7 +15,7 @@ from .layout import Field, Fixed, Layout
 
 
 def _dtypes(tree: PyTree) -> Iterator[np.dtype | None]:
-    """For each leaf, its dtype if it is a parameter. In a module, a Python float is a setting."""
+    """For each leaf, its dtype if it goes in the vector. A Python float in a module does not."""
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, eqx.Module)):
         for leaf in jax.tree.leaves(node):
             if isinstance(leaf, jax.Array | np.ndarray | np.generic):
@@ -26,6 +26,7 @@ def _dtypes(tree: PyTree) -> Iterator[np.dtype | None]:
 
 
 def _common(dtypes: set[np.dtype]) -> np.dtype:
+    """The vector's dtype, which holds every one of `dtypes` exactly."""
     if len(dtypes) <= 1:
         return jax.dtypes.canonicalize_dtype(next(iter(dtypes), float))
     widest = max(np.dtype(np.float32), *dtypes, key=lambda dtype: dtype.itemsize)

@@ -1,6 +1,7 @@
-"""With explicit mesh axes, JAX wants to be told how a gather, a scatter or a reshape is sharded.
+"""Support for explicit mesh axes, under which a gather, a scatter or a reshape needs a sharding.
 
-Here the result's sharding is declared, and XLA is left to choose that of the steps to it.
+`partitioned` declares the sharding of a function's result alone. Inside it the axes are automatic,
+so XLA chooses the sharding of each intermediate value.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,7 +25,7 @@ def axes_of(x: Array) -> tuple[Any, ...]:
 
 
 def split_over(axes: Iterable[Any]) -> PartitionSpec:
-    """A mesh axis can split only one axis of an array, so its first use is kept."""
+    """A `PartitionSpec`. A mesh axis may appear only once in it, so its first use is kept."""
     used: set[Any] = set()
     kept = []
     for entry in axes:

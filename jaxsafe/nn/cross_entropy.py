@@ -68,21 +68,21 @@ def cross_entropy(
 @jax.jit
 @jax.named_scope("jaxsafe.nn.cross_entropy")
 def _loss(logits: Array, targets: OneHot | Array, smoothing: Array | None) -> Array:
-    surprise = -jax.nn.log_softmax(logits.astype(wide(logits.dtype)))
+    # The negative log-likelihood of each class.
+    nll = -jax.nn.log_softmax(logits.astype(wide(logits.dtype)))
     if isinstance(targets, OneHot):
         ids, is_padding, is_invalid = classify(
             targets.indices, targets.num_classes, targets.padding
         )
-        losses = jnp.take_along_axis(surprise, ids[..., None], -1, mode="fill", fill_value=0)[
-            ..., 0
-        ]
+        picked = jnp.take_along_axis(nll, ids[..., None], -1, mode="fill", fill_value=0)
+        losses = picked[..., 0]
     else:
         # A class that is masked with -inf, and is not a target, adds 0 rather than NaN.
-        is_masked = (targets == 0) & jnp.isinf(surprise)
-        losses = jnp.sum(targets.astype(surprise.dtype) * jnp.where(is_masked, 0, surprise), -1)
+        is_masked = (targets == 0) & jnp.isinf(nll)
+        losses = jnp.sum(targets.astype(nll.dtype) * jnp.where(is_masked, 0, nll), -1)
     if smoothing is not None:
-        smoothing = smoothing.astype(surprise.dtype)
-        losses = (1 - smoothing) * losses + smoothing * surprise.mean(-1)
+        smoothing = smoothing.astype(nll.dtype)
+        losses = (1 - smoothing) * losses + smoothing * nll.mean(-1)
     if isinstance(targets, OneHot):
         losses = jnp.where(is_invalid, jnp.nan, jnp.where(is_padding, 0, losses))
     return losses.astype(logits.dtype)

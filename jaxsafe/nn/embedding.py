@@ -87,7 +87,7 @@ class Embedding(eqx.Module):
                 f"Embedding expected integer ids, or {self.num_embeddings} classes on the last "
                 f"axis, but got {describe(x)}."
             )
-        return self._look_up(x) if isinstance(x, OneHot) else self._mix(on_device(x))
+        return self._look_up(x) if isinstance(x, OneHot) else self._weighted_sum(on_device(x))
 
     @jax.jit
     @jax.named_scope("jaxsafe.nn.Embedding")
@@ -95,11 +95,12 @@ class Embedding(eqx.Module):
         rows = y @ self.weight
         if self.padding in (None, y.padding):
             return rows
+        # The OneHot was made without this layer's padding, so the product did not apply it.
         return jnp.where((y.indices == self.padding)[..., None], 0, rows)
 
     @jax.jit
     @jax.named_scope("jaxsafe.nn.Embedding")
-    def _mix(self, weights: Float[Array, "*batch classes"]) -> Float[Array, "*batch dim"]:
+    def _weighted_sum(self, weights: Float[Array, "*batch classes"]) -> Float[Array, "*batch dim"]:
         if self.padding is not None and 0 <= self.padding < self.num_embeddings:
             weights = weights.at[..., self.padding].set(0)
         dtype = self.weight.dtype

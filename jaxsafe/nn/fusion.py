@@ -1,4 +1,4 @@
-"""Two identities that steer XLA's CPU backend, and leave that of an accelerator alone."""
+"""Identity functions that block an optimisation of XLA's CPU backend, and of no other."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -6,13 +6,16 @@ from jaxtyping import Array
 
 
 def distinct_on_cpu(x: Array) -> Array:
-    """What is computed from this is not merged with the same computed from `x`."""
+    """`x`, behind a barrier to common subexpression elimination."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def unfused_on_cpu(x: Array) -> Array:
-    """A matrix product on one side is not fused with a reduction on the other, which would make
-    both several times slower. A barrier will not do, as it is gone before they are fused."""
+    """`x`, behind a barrier to fusion.
+
+    A matrix product that is fused with a reduction makes both several times slower. XLA removes an
+    `optimization_barrier` before it fuses, so this rounds `x` to its own precision instead.
+    """
     info = jnp.finfo(x.dtype)
     rounded = lambda x: lax.reduce_precision(x, info.nexp, info.nmant)
     return lax.platform_dependent(x, cpu=rounded, default=lambda x: x)

@@ -20,7 +20,7 @@ from ..arrays.basics import (
 )
 from .fusion import distinct_on_cpu
 
-_UNSHARED_FROM = 2**18  # elements; a smaller array stays in the cache whatever is done
+_MIN_SIZE_TO_RECOMPUTE = 2**18  # elements; the temporaries of a smaller array fit in the cache
 
 
 class LayerNorm(eqx.Module):
@@ -117,34 +117,39 @@ class LayerNorm(eqx.Module):
         others = [i for i in range(x.ndim) if i != axis]
         weight = jnp.expand_dims(self.weight.astype(dtype), others)
         normalise = functools.partial(_normalise, axis, self.dim - self.correction, self.eps)
-        y = normalise(x.size >= _UNSHARED_FROM, x.astype(dtype), weight)
+        y = normalise(x.size >= _MIN_SIZE_TO_RECOMPUTE, x.astype(dtype), weight)
         if self.bias is not None:
             y += jnp.expand_dims(self.bias.astype(dtype), others)
         return y.astype(x.dtype)
 
 
-def _copies(small: Array, unshared: bool) -> Iterator[Array]:
-    """XLA's CPU backend writes out any full-size value that two reductions share, even a
-    broadcast. Given a copy each of the statistics, they share only the input."""
+def _copies(small: Array, recompute: bool) -> Iterator[Array]:
+    """Copies of a small array that XLA cannot tell are equal; if not `recompute`, the array itself.
+
+    XLA's CPU backend writes to memory any full-size value that two reductions share, even a
+    broadcast. If each use takes its own copy of the statistics, the reductions share only the
+    input, and each recomputes what it needs inside its fused loop.
+    """
     while True:
-        small = distinct_on_cpu(small) if unshared else small
+        small = distinct_on_cpu(small) if recompute else small
         yield small
 
 
 def _statistics(
-    axis: int, divisor: float, eps: float, unshared: bool, x: Array
+    axis: int, divisor: float, eps: float, recompute: bool, x: Array
 ) -> tuple[Iterator[Array], Iterator[Array]]:
-    # Two passes: mean(x**2) - mean(x)**2 goes negative when the spread is small beside the mean.
-    mean = _copies(x.mean(axis, keepdims=True), unshared)
+    """`_copies` of the mean, and of `1 / sqrt(variance + eps)`."""
+    # Two passes: mean(x**2) - mean(x)**2 cancels badly when the mean is large and the spread small.
+    mean = _copies(x.mean(axis, keepdims=True), recompute)
     variance = jnp.sum((x - next(mean)) ** 2, axis, keepdims=True) / divisor
-    return mean, _copies(lax.rsqrt(variance + eps), unshared)
+    return mean, _copies(lax.rsqrt(variance + eps), recompute)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def _normalise(
-    axis: int, divisor: float, eps: float, unshared: bool, x: Array, weight: Array
+    axis: int, divisor: float, eps: float, recompute: bool, x: Array, weight: Array
 ) -> Array:
-    mean, scale = _statistics(axis, divisor, eps, unshared, x)
+    mean, scale = _statistics(axis, divisor, eps, recompute, x)
     return (x - next(mean)) * next(scale) * weight
 
 
@@ -153,22 +158,25 @@ def _normalise_jvp(
     axis: int,
     divisor: float,
     eps: float,
-    unshared: bool,
+    recompute: bool,
     primals: tuple[Array, Array],
     tangents: tuple[Array, Array],
 ) -> tuple[Array, Array]:
-    # The closed form, multiplied out so that its terms share nothing once transposed either.
+    # With z = (x - mean) * scale, the tangent of z * weight is
+    #     weight * scale * (t - mean(t) - z * sum(t * z) / divisor) + z * t_weight.
+    # It is multiplied out, and z is recomputed at each use, so that no two terms share a full-size
+    # value, here or in the transpose that gives the gradient. See `_copies`.
     (x, weight), (t, t_weight) = primals, tangents
-    mean, scale = _statistics(axis, divisor, eps, unshared, x)
-    gain = _copies(weight, unshared)
+    mean, scale = _statistics(axis, divisor, eps, recompute, x)
+    gain = _copies(weight, recompute)
 
     def standardised() -> Array:
         return (x - next(mean)) * next(scale)
 
-    def everywhere(sums: Array, count: float) -> Array:
+    def scaled(sums: Array, count: float) -> Array:
         return sums * (next(scale) / count) * next(gain)
 
-    shift = everywhere(t.sum(axis, keepdims=True), x.shape[axis])
-    stretch = everywhere(jnp.sum(t * standardised(), axis, keepdims=True), divisor)
-    moved = t * next(scale) * next(gain) - shift - stretch * standardised()
-    return standardised() * next(gain), moved + standardised() * t_weight
+    mean_term = scaled(t.sum(axis, keepdims=True), x.shape[axis])
+    variance_term = scaled(jnp.sum(t * standardised(), axis, keepdims=True), divisor)
+    from_x = t * next(scale) * next(gain) - mean_term - variance_term * standardised()
+    return standardised() * next(gain), from_x + standardised() * t_weight

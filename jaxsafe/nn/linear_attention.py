@@ -15,10 +15,12 @@ from ..arrays.sharding import axes_of, partitioned, split_over
 from .fusion import unfused_on_cpu
 from .layer_norm import LayerNorm
 
-# Pixels per step. A CPU wants a block in its cache; an accelerator wants few, large kernels.
+# Pixels per step: on a CPU a block should fit the cache, and on an accelerator fill large kernels.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**12, 2**19
-_SMALLEST_SHARE = 256  # each block keeps a summary that is as large as 128 of its pixels
-_KEPT = "jaxsafe_attention_statistic"
+# Each block's pooled sums are as large as `heads * dim_head` of its pixels, 128 by default.
+_MIN_BLOCK = 256
+# The checkpoint name of the small statistics that the gradient saves. It recomputes the rest.
+_SAVED = "jaxsafe_attention_statistic"
 
 
 class LinearAttention(eqx.Module):
@@ -128,7 +130,7 @@ class LinearAttention(eqx.Module):
         x = jnp.moveaxis(x, self.channel_axis, -1)
         images = x.reshape(*x.shape[:-3], -1, self.dim)
         layer = jax.tree.map(lambda weight: weight.astype(wide(x.dtype)), self)
-        # Folding the weights into each image's context costs about as much as dim_head pixels do.
+        # The blocked form has a fixed cost per image, about that of `dim_head` pixels.
         if images.shape[-2] <= 2 * self.dim_head:
             attended = _each_image(layer._directly, images)
         elif self.block_size or images.size <= _CPU_BLOCK * self.dim:
@@ -142,53 +144,65 @@ class LinearAttention(eqx.Module):
         return jnp.moveaxis(attended.reshape(x.shape), -1, self.channel_axis)
 
     def _blocked(self, at_once: int, x: Float[Array, "... n dim"]) -> Float[Array, "... n dim"]:
-        devices = _devices_that_may_share(x)
+        """`_in_blocks` for any batch axes, with about `at_once` pixels per step on each device."""
+        devices = _possible_shards(x)
         if devices == 1:  # one loop over the blocks of all the images moves no data
             return self._in_blocks(x.reshape(-1, *x.shape[-2:]), at_once).reshape(x.shape)
-        # A loop over the batch would have every device take every step, so it is mapped instead.
+        # In a loop over a sharded batch every device would run every step. So vmap over the images,
+        # and divide a device's `at_once` pixels among the images that it holds.
         images_each = math.ceil(math.prod(x.shape[:-2]) / devices)
-        share = max(at_once // images_each, min(at_once, _SMALLEST_SHARE))
-        return _each_image(lambda image: self._in_blocks(image[None], share)[0], x)
+        per_image = max(at_once // images_each, min(at_once, _MIN_BLOCK))
+        return _each_image(lambda image: self._in_blocks(image[None], per_image)[0], x)
 
-    def _finish(self, projected: Array, dtype: Any) -> Array:
+    def _bias_and_norm(self, projected: Array, dtype: Any) -> Array:
         if self.to_out.bias is not None:
             projected += jnp.broadcast_to(self.to_out.bias, projected.shape)
         return self.norm(projected).astype(dtype)
 
     def _directly(self, x: Float[Array, "n dim"]) -> Float[Array, "n dim"]:
+        """The formula as written, for one small image."""
         n, weights = len(x), jnp.split(self.to_qkv.weight, 3)
         q, k, v = ((x.astype(w.dtype) @ w.T).reshape(n, self.heads, -1) for w in weights)
         context = jnp.einsum("nhd,nhe->hde", jax.nn.softmax(k, 0), v) * (self.dim_head**-0.5 / n)
         heads = jnp.einsum("hde,nhd->nhe", context, jax.nn.softmax(q, -1))
-        return self._finish(heads.reshape(n, -1) @ self.to_out.weight.T, x.dtype)
+        return self._bias_and_norm(heads.reshape(n, -1) @ self.to_out.weight.T, x.dtype)
 
     def _in_blocks(
         self, x: Float[Array, "batch n dim"], at_once: int
     ) -> Float[Array, "batch n dim"]:
-        """Two passes over blocks of pixels. Neither forms `v`, nor holds `q` or `k` whole."""
+        """Attention in two passes over blocks of pixels, which never holds all of `q`, `k` or `v`.
+
+        `v` is linear in `x`, so `softmax(k).T @ v` is `(softmax(k).T @ x) @ to_v.T`. The first
+        pass, `pool`, computes `softmax(k).T @ x` block by block. `to_v` and `to_out` are then
+        multiplied into that, which gives one small `context` matrix per image. The second pass,
+        `attend`, computes `softmax(q) @ context`.
+        """
         batch, n, dim = x.shape
         count = math.ceil(n / at_once)
         size = math.ceil(n / count)  # as even as can be, so that no block is all padding
         blocks = jnp.pad(x, ((0, 0), (0, count * size - n), (0, 0))).reshape(-1, size, dim)
-        real = jnp.tile(n - size * jnp.arange(count), batch) if count * size > n else None
+        # For each block, how many pixels remain in its image. Any past that count are padding.
+        remaining = jnp.tile(n - size * jnp.arange(count), batch) if count * size > n else None
         each_block = functools.partial(_map_blocks, together=at_once // size)
         to_q, to_k, to_v = jnp.split(self.to_qkv.weight, 3)
 
-        def pool(block: Array, real: Array | None) -> tuple[Array, Array, Array]:
+        def pool(block: Array, remaining: Array | None) -> tuple[Array, Array, Array]:
             block = block.astype(to_k.dtype)
             logits = to_k @ block.T
-            if real is not None:
-                logits = jnp.where(jnp.arange(size)[None] < real, logits, -jnp.inf)
-            peak = checkpoint_name(lax.stop_gradient(logits).max(1), _KEPT)
-            weights = jnp.exp(logits - peak[:, None])
-            return peak, weights.sum(1), weights @ block
+            if remaining is not None:
+                logits = jnp.where(jnp.arange(size)[None] < remaining, logits, -jnp.inf)
+            maximum = checkpoint_name(lax.stop_gradient(logits).max(1), _SAVED)
+            weights = jnp.exp(logits - maximum[:, None])
+            return maximum, weights.sum(1), weights @ block
 
-        peaks, masses, sums = (
-            part.reshape(batch, count, *part.shape[1:]) for part in each_block(pool, blocks, real)
+        maxima, normalisers, sums = (
+            part.reshape(batch, count, *part.shape[1:])
+            for part in each_block(pool, blocks, remaining)
         )
-        shares = jnp.exp(peaks - peaks.max(1, keepdims=True))
-        shares /= jnp.sum(shares * masses, 1, keepdims=True)
-        pooled = jnp.sum(shares[..., None] * sums, 1)  # softmax(k).T @ x
+        # Each block subtracted its own maximum. Rescale to the image's maximum, and normalise.
+        scales = jnp.exp(maxima - maxima.max(1, keepdims=True))
+        scales /= jnp.sum(scales * normalisers, 1, keepdims=True)
+        pooled = jnp.sum(scales[..., None] * sums, 1)  # softmax(k).T @ x
         by_head = self.heads, self.dim_head
         context = jnp.einsum(
             "bhdc,hec,ohe->bhdo",
@@ -199,13 +213,14 @@ class LinearAttention(eqx.Module):
 
         def attend(block: Array, context: Array) -> Array:
             queries = _softmax_by_head(block.astype(to_q.dtype) @ to_q.T, self.heads)
-            return self._finish(unfused_on_cpu(queries @ context), x.dtype)
+            return self._bias_and_norm(unfused_on_cpu(queries @ context), x.dtype)
 
         attended = each_block(attend, blocks, jnp.repeat(context, count, 0))
         return attended.reshape(batch, -1, dim)[:, :n]
 
 
-def _devices_that_may_share(x: Array) -> int:
+def _possible_shards(x: Array) -> int:
+    """The most devices that `x` may be split over. The axes of a `shard_map` do not count."""
     mesh = jax.typeof(x).sharding.mesh
     if mesh.empty:  # XLA may still shard it, as under jit's in_shardings
         return jax.device_count()
@@ -222,13 +237,16 @@ def _map_blocks(fn: Callable[..., Any], blocks: Array, extras: Any, together: in
     """Map over blocks, `together` at a time, keeping only their statistics for the gradient."""
     if len(blocks) <= together:
         return jax.vmap(fn)(blocks, extras)
-    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
+    policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
     step = jax.checkpoint(lambda pair: fn(*pair), prevent_cse=False, policy=policy)
     return lax.map(step, (blocks, extras), batch_size=together if together > 1 else None)
 
 
 def _per_head(reduce: Callable[[Array], Array], x: Float[Array, "n features"], heads: int) -> Array:
-    """Repeated to the shape of `x`: on a CPU, exp is much slower with an axis for the heads."""
+    """Reduce over each head's features, and repeat the result to the shape of `x`.
+
+    Broadcasting would need an axis for the heads, with which `exp` is much slower on a CPU.
+    """
     return jnp.repeat(reduce(x.reshape(len(x), heads, -1)), x.shape[1] // heads, 1)
 
 
@@ -238,13 +256,16 @@ def _softmax_by_head(logits: Float[Array, "n features"], heads: int) -> Float[Ar
 
 
 def _softmax(logits: Array, heads: int) -> Array:
-    peak = _per_head(lambda x: checkpoint_name(x.max(-1), _KEPT), lax.stop_gradient(logits), heads)
-    weights = jnp.exp(logits - peak)
-    return weights * _per_head(lambda x: checkpoint_name(1 / x.sum(-1), _KEPT), weights, heads)
+    maximum = _per_head(
+        lambda x: checkpoint_name(x.max(-1), _SAVED), lax.stop_gradient(logits), heads
+    )
+    weights = jnp.exp(logits - maximum)
+    return weights * _per_head(lambda x: checkpoint_name(1 / x.sum(-1), _SAVED), weights, heads)
 
 
 @_softmax_by_head.defjvp
 def _softmax_jvp(heads: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    shares, (t,) = _softmax(primals[0], heads), tangents
-    along = _per_head(lambda x: unfused_on_cpu(x.sum(-1)), shares * t, heads)
-    return shares, unfused_on_cpu(shares * (t - along))
+    # The usual rule, written out to keep its reduction from fusing with the products around it.
+    probs, (t,) = _softmax(primals[0], heads), tangents
+    expected = _per_head(lambda x: unfused_on_cpu(x.sum(-1)), probs * t, heads)
+    return probs, unfused_on_cpu(probs * (t - expected))

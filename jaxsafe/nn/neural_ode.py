@@ -52,6 +52,7 @@ class NeuralODE(eqx.Module):
     """
 
     field: Callable[..., Any]
+    # (t0, t1), split in two: the arrays are leaves, and the numbers are static.
     _ends: PyTree[Time]
     _fixed_ends: PyTree[float] = eqx.field(static=True)
     _method: method.Method = eqx.field(static=True)
@@ -166,13 +167,16 @@ class NeuralODE(eqx.Module):
 
 
 def _integrate(
-    how: method.Method, has_moving_ends: bool, field: Field, *problem: Any
+    how: method.Method, has_traced_ends: bool, field: Field, *problem: Any
 ) -> tuple[State, Array, Array, Array]:
+    """Solve with every `eqx.error_if` turned into a status. Returns what `adaptive.solve` does."""
+
     def solve(parameters: Any, t0: Time, t1: Time, y0: State, ts: Array | None) -> Any:
         run = adaptive.solve if how.steps is None else fixed.solve
         ys, *outcome = run(how, field, parameters, t0, t1, y0, ts)
-        if has_moving_ends:
-            # A solve from t0 to t0 takes no step, and so would have no gradient in time.
+        if has_traced_ends:
+            # A solve from t0 to t0 takes no step, and so would have no gradient for the times. An
+            # Euler step of length zero has the same value, and the right gradient.
             rate, elapsed = field(t0, y0, parameters), (t1 if ts is None else ts) - t0
             at = lambda dt: euler_step(y0, dt, rate)
             line = at(elapsed) if ts is None else jax.vmap(at)(elapsed)
@@ -186,6 +190,7 @@ def _integrate(
 @eqx.filter_jit
 @jax.named_scope("jaxsafe.nn.NeuralODE")
 def _solve(ode: NeuralODE, given: State, ts: Array | None, args: PyTree) -> ODESolution:
+    """The compiled solve: check the times, integrate, and turn any failure into NaN."""
     y0 = jax.tree.map(lambda y: y.astype(wide(y.dtype)), given)
     # diffrax would promote the state to the dtype of the times.
     dtype = min((y.real.dtype for y in jax.tree.leaves(y0)), key=lambda dtype: dtype.itemsize)
@@ -195,6 +200,7 @@ def _solve(ode: NeuralODE, given: State, ts: Array | None, args: PyTree) -> ODES
     if ts is not None:
         ts, is_reversed, is_in_order = times.in_order(t0, t1, ts.astype(dtype))
         is_valid &= is_in_order
+    # Bad times are replaced by zeros, so that the solver ends at once; the status reports them.
     sources = [t0, t1, ts]
     t0, t1, ts = jax.tree.map(lambda t: jnp.where(is_valid, t, 0), sources)
 
@@ -210,5 +216,6 @@ def _solve(ode: NeuralODE, given: State, ts: Array | None, args: PyTree) -> ODES
     is_finite = jnp.stack([jnp.isfinite(y).all() for y in jax.tree.leaves(ys)]).all()
     status = jnp.where((status == 0) & ~is_finite, ODEStatus.NOT_FINITE.value, status)
     status = jnp.where(is_valid, status, ODEStatus.BAD_TIMES.value).astype(jnp.int32)
+    # After a failure the states are NaN, and so is their gradient for each of these inputs.
     ys = spoil(ys, status != 0, jax.tree.leaves((parameters, y0, sources)))
     return ODESolution(ys, status == 0, status, accepted + rejected, accepted, rejected)

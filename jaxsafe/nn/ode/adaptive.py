@@ -1,4 +1,4 @@
-"""A solve by `diffrax.diffeqsolve`, whose failures stay with the sample that had them."""
+"""A solve by `diffrax.diffeqsolve`. Under `vmap`, a failure affects only its own sample."""
 
 from typing import Any
 
@@ -16,19 +16,19 @@ from .unrolled import unrolled
 
 
 class _NanIfUnfinished(diffrax.AbstractAdjoint):
-    """For the backward solve, which otherwise gives the gradient as far as it got."""
+    """Gives NaN if the backward solve stops early, where diffrax would give a partial gradient."""
 
     adjoint: diffrax.AbstractAdjoint
 
     def loop(self, **options: Any) -> Any:  # type: ignore[override]
         final, stats = self.adjoint.loop(**options)
         is_finished = diffrax.is_okay(final.result) & (final.tprev >= options["t1"])
-        spoil = lambda ys: jax.tree.map(lambda y: jnp.where(is_finished, y, jnp.nan), ys)
-        return eqx.tree_at(lambda state: state.save_state.ys, final, replace_fn=spoil), stats
+        to_nan = lambda ys: jax.tree.map(lambda y: jnp.where(is_finished, y, jnp.nan), ys)
+        return eqx.tree_at(lambda state: state.save_state.ys, final, replace_fn=to_nan), stats
 
 
-def _nudged(field: Field, parameters: list[Array], t: Time, y: State, dt: Time) -> State:
-    """One midpoint step. For a `dt` of zero it is `y`, with the solution's derivatives in time."""
+def _midpoint_step(field: Field, parameters: list[Array], t: Time, y: State, dt: Time) -> State:
+    """For a `dt` of zero this is `y`, and its derivatives for `dt` are those of the solution."""
     midpoint = euler_step(y, dt / 2, field(t, y, parameters))
     return euler_step(y, dt, field(t + dt / 2, midpoint, parameters))
 
@@ -54,12 +54,13 @@ def solve(
     if isinstance(adjoint, diffrax.BacksolveAdjoint):
         inner = _NanIfUnfinished(adjoint.kwargs.get("adjoint", diffrax.BacksolveAdjoint()))
         adjoint = diffrax.BacksolveAdjoint(**adjoint.kwargs | {"adjoint": inner, "throw": False})
-        # diffrax's backsolve has no gradient for the times, so that is added on either side.
+        # diffrax's backsolve has no gradient for the times. So it gets constant times, and a step
+        # of length `t - stop_gradient(t)`, which is zero, supplies the gradient before and after.
         start, (t0, t1, ts) = t0, lax.stop_gradient((t0, t1, ts))
-        y0 = _nudged(field, parameters, start, y0, t0 - start)
+        y0 = _midpoint_step(field, parameters, start, y0, t0 - start)
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(field),
-        # The backward solve has a term whose slope is costly to form, which only diffrax avoids.
+        # `unrolled` calls the term's `vf` at every stage, which is costly in the backward solve.
         how.solver if is_backsolve else unrolled(how.solver),
         t0,
         t1,
@@ -75,7 +76,7 @@ def solve(
     ys: Any = solution.ys
     if is_backsolve:
         reached = lax.stop_gradient(wanted)
-        ys = jax.vmap(_nudged, (None, None, 0, 0, 0))(
+        ys = jax.vmap(_midpoint_step, (None, None, 0, 0, 0))(
             field, parameters, reached, ys, wanted - reached
         )
     counts = solution.stats["num_accepted_steps"], solution.stats["num_rejected_steps"]

@@ -1,4 +1,4 @@
-"""diffrax's loops do not follow the sharding in JAX's types, so it is kept from them."""
+"""Hide sharding from diffrax, whose loops do not preserve the sharding in JAX's types."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,12 @@ from .field import Field
 
 
 def as_one_device(solve: Callable[..., Any], field: Field, *problem: Any) -> Any:
-    """`solve(field, parameters, t0, t1, y0, ts)`, which gives the states and then three scalars."""
+    """Call `solve(field, parameters, t0, t1, y0, ts)` with types that carry no sharding.
+
+    `solve` returns the states and then three scalars. Inside a `shard_map`, every input is cast to
+    vary over the same mesh axes; those axes are dropped from the types for the solve, and put back
+    on its results. The computation itself stays sharded.
+    """
     axes = frozenset().union(*map(meshes.varying_axes, jax.tree.leaves(problem)))
 
     def varying(x: Any) -> Any:
@@ -23,11 +28,12 @@ def as_one_device(solve: Callable[..., Any], field: Field, *problem: Any) -> Any
 
     problem = jax.tree.map(varying, problem)
     with meshes.as_if_unsharded():
-        results = _automatically(solve, field, *jax.tree.map(meshes.retyped, problem))
+        results = _with_auto_axes(solve, field, *jax.tree.map(meshes.retyped, problem))
     return jax.tree.map(lambda x: meshes.retyped(x, axes), results)
 
 
-def _automatically(solve: Callable[..., Any], field: Field, *problem: Any) -> Any:
+def _with_auto_axes(solve: Callable[..., Any], field: Field, *problem: Any) -> Any:
+    """Make explicit mesh axes automatic for the solver, and shard the states as `y0` is."""
     if (mesh := explicit_mesh(problem)) is None:
         return solve(field, *problem)
     parameters, t0, _, y0, ts = problem

@@ -1,4 +1,4 @@
-"""A user's field, as a function of nothing but its explicit arguments."""
+"""Closure conversion of the user's vector field, and the choice of how to call it."""
 
 import functools
 import inspect
@@ -38,7 +38,7 @@ def _accepts(fn: Callable[..., Any], count: int) -> bool:
 
 
 def _needs_only_one(fn: Callable[..., Any]) -> bool:
-    """Equinox's layers take `(x, key=None)` or `(x, state=...)`, which is no `(t, y)`."""
+    """Whether to call `fn(y)`. Equinox's `(x, key=None)` must not be mistaken for `(t, y)`."""
     try:
         parameters = inspect.signature(fn).parameters.values()
     except ValueError:
@@ -47,13 +47,14 @@ def _needs_only_one(fn: Callable[..., Any]) -> bool:
 
 
 def _with_a_signature(fn: Any) -> Any:
-    """The same callable, or a stand-in whose signature says what it still needs."""
+    """The same callable, or a substitute whose signature shows the arguments left to pass."""
     if isinstance(fn, functools.partial | eqx.Partial):
         return functools.partial(_with_a_signature(fn.func), *fn.args, **fn.keywords)
     return (lambda y: y) if getattr(fn, "nin", None) == 1 else fn  # a ufunc, such as jnp.negative
 
 
 def _arguments(field: Any, args: PyTree) -> tuple[str, ...]:
+    """The names of the arguments to call the field with."""
     fn = _with_a_signature(field)
     if args is None and _needs_only_one(fn):
         return ("y",)
@@ -79,7 +80,9 @@ def _called(field: Any, args: PyTree, t: Time, y: State) -> State:
 
 
 def _checked_rate(rate: Any, y: State) -> State:
-    def refuse() -> TypeError:
+    """The field's result in the dtypes of `y`; `TypeError` if it cannot be a derivative of `y`."""
+
+    def mismatch() -> TypeError:
         return TypeError(
             f"The field must return the structure, shapes and dtypes of the state, "
             f"{jax.tree.map(describe, y)}, but it returned {jax.tree.map(describe, rate)}."
@@ -88,11 +91,11 @@ def _checked_rate(rate: Any, y: State) -> State:
     def leaf(rate: Any, y: Array) -> Array:
         with jax.numpy_dtype_promotion("standard"):
             if jnp.shape(rate) != y.shape or jnp.result_type(rate, y) != y.dtype:
-                raise refuse()
+                raise mismatch()
         return jnp.asarray(rate, y.dtype)
 
     if len({jax.tree.structure(rate), jax.tree.structure(y)}) > 1:
-        raise refuse()
+        raise mismatch()
     return jax.tree.map(leaf, rate, y)
 
 
@@ -110,12 +113,14 @@ def explicit(field: Any, args: PyTree, t: Time, y: State, like: State) -> tuple[
     with meshes.as_if_unsharded():
         t, y = jax.tree.map(meshes.retyped, (t, y))
         jaxpr = jax.make_jaxpr(rate)(t, y)
+    # The tracers that the field captured become its parameters. Concrete arrays stay constants.
     parameters, fixed = eqx.partition(list(jaxpr.consts), lambda c: isinstance(c, jax.core.Tracer))
     opened, structure = constants_as_inputs(jaxpr), jax.tree.structure(y)
 
     def evaluate(t: Time, y: State, parameters: list[Array]) -> State:
         time = jnp.asarray(t, jaxpr.in_avals[0].dtype)
         inputs = [*eqx.combine(parameters, fixed), time, *jax.tree.leaves(y)]
+        # An `eqx.error_if` in the field makes the rate NaN, in place of calling the host.
         flagger = Flagger()
         failed, rates = flagger.run(opened, inputs)
         rates = jax.tree.unflatten(structure, [meshes.retyped(jnp.asarray(r)) for r in rates])

@@ -42,6 +42,7 @@ def solve(
         return y1, *outcome
 
     def at(t: Time) -> State:
+        # The step that contains `t`, in either direction of time.
         i = jnp.sum((t - grid[1:-1]) * jnp.sign(t1 - t0) > 0)
         piece = jax.tree.map(lambda stacked: stacked[i], dense)
         return solver.interpolation_cls(t0=grid[i], t1=grid[i + 1], **piece).evaluate(t)

@@ -39,7 +39,8 @@ class Method:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Method) and self._key == other._key
 
-    # The key and diffrax's solvers hold sentinels, which a copy would no longer be.
+    # The key and diffrax's solvers hold sentinels that are compared by identity. So a deep copy is
+    # the object itself, and a pickle leaves the cached key out.
     def __deepcopy__(self, memo: Any) -> "Method":
         return self
 
@@ -55,7 +56,7 @@ def _instance(name: str, value: Any, kind: type, example: str) -> None:
         )
 
 
-def _size(name: str, value: Any, may_be_zero: bool = True) -> float:
+def _non_negative(name: str, value: Any, may_be_zero: bool = True) -> float:
     if (
         not isinstance(value, numbers.Real)
         or not 0 <= float(value) < math.inf
@@ -90,25 +91,26 @@ def checked(
     adjoint: Any,
     controller: Any,
     dt0: Any,
-    most: Any,
+    step_limit: Any,
 ) -> Method:
+    """Validate the options of `NeuralODE`, and fill in the defaults."""
     solver = diffrax.Tsit5() if solver is None else solver
     adjoint = diffrax.RecursiveCheckpointAdjoint(_CHECKPOINTS) if adjoint is None else adjoint
     _instance("solver", solver, diffrax.AbstractSolver, "Tsit5()")
     _instance("adjoint", adjoint, diffrax.AbstractAdjoint, "BacksolveAdjoint()")
-    name, most = type(solver).__name__, positive("max_steps", most)
+    name, step_limit = type(solver).__name__, positive("max_steps", step_limit)
     if solver.term_structure not in (diffrax.AbstractTerm, diffrax.ODETerm):
         raise ValueError(
             f"{name} needs several terms, and a NeuralODE has one. Use another solver."
         )
     if isinstance(adjoint, diffrax.ImplicitAdjoint):
         raise ValueError("ImplicitAdjoint is right only at a steady state. Use another adjoint.")
-    if not _size("rtol", rtol) + _size("atol", atol):
+    if not _non_negative("rtol", rtol) + _non_negative("atol", atol):
         raise ValueError("rtol and atol are both 0, which no step can meet. Raise one of them.")
     if steps is not None:
         _check_fixed(solver, adjoint, controller, dt0)
         return Method(
-            solver, adjoint, diffrax.ConstantStepSize(), None, most, positive("steps", steps)
+            solver, adjoint, diffrax.ConstantStepSize(), None, step_limit, positive("steps", steps)
         )
 
     if controller is None:
@@ -119,5 +121,5 @@ def checked(
         raise ValueError(f"{name} has no error estimate to choose its steps by. Pass steps=N.")
     if dt0 is None and isinstance(controller, diffrax.ConstantStepSize):
         raise ValueError("ConstantStepSize needs a step size. Pass dt0, or use steps=N instead.")
-    dt0 = None if dt0 is None else _size("dt0", dt0, may_be_zero=False)
-    return Method(solver, adjoint, controller, dt0, most, None)
+    dt0 = None if dt0 is None else _non_negative("dt0", dt0, may_be_zero=False)
+    return Method(solver, adjoint, controller, dt0, step_limit, None)

@@ -1,4 +1,4 @@
-"""Bad times raise on the host. On the device they are reported, and replaced by harmless ones."""
+"""Validate times. Bad ones raise on the host; on the device they set a flag for the status."""
 
 import math
 import numbers
@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from ...arrays.basics import describe, making_constants
 from .field import Time
 
-# A computed time, such as the end of a linspace, may be outside by this share of its size.
+# A computed time, such as the end of a linspace, may be out of range by this relative error.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
@@ -22,6 +22,7 @@ def _is_real(array: Any) -> bool:
 
 
 def end(name: str, value: Any) -> float | Time:
+    """`t0` or `t1` as a finite Python float, or as the JAX scalar that it is."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and _is_real(value):
         value = value if isinstance(value, jax.Array) else value.item()
     elif not isinstance(value, numbers.Real):
@@ -34,6 +35,7 @@ def end(name: str, value: Any) -> float | Time:
 
 
 def check_resolution(t0: float | Time, t1: float | Time, dtype: np.dtype) -> None:
+    """Raise if rounding the times to `dtype` changes the interval's length by more than 1%."""
     if isinstance(t0, float) and isinstance(t1, float):
         with np.errstate(over="ignore"):
             start, stop = np.array([t0, t1], dtype).tolist()
@@ -45,6 +47,7 @@ def check_resolution(t0: float | Time, t1: float | Time, dtype: np.dtype) -> Non
 
 
 def saved(ts: Any, t0: float | Time, t1: float | Time) -> Float[Array, " times"]:
+    """`ts` as a vector on the device. Its values are checked only if they are given on the host."""
     is_on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ts))
     with making_constants():
         ts = jnp.asarray(ts) if is_on_device else np.asarray(ts)
@@ -78,7 +81,8 @@ def in_order(t0: Time, t1: Time, ts: Array) -> tuple[Array, Bool[Array, ""], Boo
     slack = _ROUNDING * jnp.maximum(abs(low), abs(high))
     is_inside = (ts >= low - slack) & (ts <= high + slack)
     is_sorted = jnp.where(t0 < t1, ts[1:] >= ts[:-1], ts[1:] <= ts[:-1])
-    fixed = jax.lax.stop_gradient
-    ts = jnp.where(ts < low, ts - fixed(ts) + fixed(low), ts)
-    ts = jnp.where(ts > high, ts - fixed(ts) + fixed(high), ts)
+    # Clamp the times that rounding put outside, but keep their gradients, as `clip` would not.
+    constant = jax.lax.stop_gradient
+    ts = jnp.where(ts < low, ts - constant(ts) + constant(low), ts)
+    ts = jnp.where(ts > high, ts - constant(ts) + constant(high), ts)
     return ts, is_reversed, is_inside.all() & is_sorted.all()

@@ -14,7 +14,9 @@ from jaxtyping import Array
 from .field import State
 
 
-def _advanced(y: State, weights: Sequence[float], increments: list[State]) -> State:
+def _add_weighted(y: State, weights: Sequence[float], increments: list[State]) -> State:
+    """`y + sum(weight * increment)`, for one row of the Butcher tableau. Zeros are skipped."""
+
     def leaf(y: Array, *ks: Array) -> Array:
         return y + sum(float(weight) * k for weight, k in zip(weights, ks) if weight)
 
@@ -39,7 +41,7 @@ class _Unrolled(diffrax.AbstractAdaptiveSolver):
         return terms.vf(t0, y0, args)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: State, args: Any) -> State | None:
-        """The first slope, if each step hands its last one to the next."""
+        """The first slope, if the method reuses each step's last slope (first same as last)."""
         return terms.vf(t0, y0, args) if self.solver.tableau.fsal else None
 
     def step(
@@ -52,16 +54,17 @@ class _Unrolled(diffrax.AbstractAdaptiveSolver):
             slope = rate(t0 + tableau.c1 * (t1 - t0), y0)
         ks = [terms.prod(slope, dt)]
         for c, row in zip(tableau.c, tableau.a_lower):
-            y = _advanced(y0, row, ks)
+            y = _add_weighted(y0, row, ks)
             slope = rate(t1 if c == 1 else t0 + float(c) * (t1 - t0), y)
             ks.append(terms.prod(slope, dt))
-        y1 = y if tableau.ssal else _advanced(y0, tableau.b_sol, ks)
-        error = _advanced(jax.tree.map(jnp.zeros_like, y0), tableau.b_error, ks)
+        # With `ssal` (solution same as last), the last stage was evaluated at the solution.
+        y1 = y if tableau.ssal else _add_weighted(y0, tableau.b_sol, ks)
+        error = _add_weighted(jax.tree.map(jnp.zeros_like, y0), tableau.b_error, ks)
         dense = {"y0": y0, "y1": y1, "k": jax.tree.map(lambda *k: jnp.stack(k), *ks)}
         return y1, error, dense, slope if tableau.fsal else None, diffrax.RESULTS.successful
 
 
 def unrolled(solver: diffrax.AbstractSolver) -> diffrax.AbstractSolver:
-    """Any other solver, or one that has a step of its own, is returned as it is."""
+    """Unroll an explicit Runge-Kutta solver, unless it overrides `step`. Return others as given."""
     is_plain = type(solver).step is diffrax.AbstractERK.step
     return _Unrolled(solver) if is_plain and isinstance(solver, diffrax.AbstractERK) else solver
