@@ -1,6 +1,9 @@
 """Find where a JAX function or its gradient leaves the device, without a GPU."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
+
+from ._internals.imports import defer_pallas
 
 if TYPE_CHECKING:
     from . import nn as nn
@@ -67,8 +70,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _EXPORTS:
             raise AttributeError(f"module 'jaxsafe' has no attribute {name!r}")
+        defer_pallas()
         if not _EXPORTS[name]:
-            return __import__(f"{__name__}.{name}", fromlist=["*"])
-        # Not importlib: `jaxsafe run` watches `__import__` to learn when JAX has arrived.
-        globals()[name] = getattr(__import__(__name__ + _EXPORTS[name], fromlist=[name]), name)
+            return importlib.import_module(f".{name}", __name__)
+        globals()[name] = getattr(importlib.import_module(_EXPORTS[name], __name__), name)
         return globals()[name]

@@ -1,15 +1,16 @@
 """`pytest --jaxsafe`. Until it is asked for, it does nothing and does not import JAX."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .report import Finding, Report
+from .report import Report
+from .report.finding import combined
 
 if TYPE_CHECKING:
     from .checker.options import Options
@@ -68,6 +69,13 @@ def pytest_itemcollected(item: pytest.Item) -> None:
     item.config.stash[_TEST_FILES].add(str(item.path))
 
 
+@functools.cache
+def _own_packages(root: Path) -> tuple[str, ...]:
+    from .checker.project import own_packages
+
+    return own_packages(root)
+
+
 def _marked(*enabled: bool, **options: Any) -> tuple[bool, frozenset[str]]:
     from .checker.rules import exemptions
 
@@ -103,10 +111,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         return (yield)
     from ._guard.assertions import is_a_tests_own
     from ._guard.guard import Guard
+    from ._program.locate import owning
 
     options = _options(config).also_ignoring(frozenset().union(*(rules for _, rules in marks)))
-    guard = Guard("record", options, functools.partial(is_a_tests_own, config.stash[_TEST_FILES]))
+    excuse = functools.partial(is_a_tests_own, config.stash[_TEST_FILES])
+    # An async test may run in a context that was copied before this one was entered.
+    guard = Guard("record", options, excuse, scope="thread")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(owning(_own_packages(config.rootpath)))
         if _is_set(config, "jaxsafe_transfer_guard"):
             stack.enter_context(_transfers_disallowed())
         try:
@@ -137,11 +149,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not found and not _is_set(config, "jaxsafe_report"):
         return
 
-    by_line: dict[tuple[str, str, int], list[Finding]] = collections.defaultdict(list)
-    for report in map(Report.from_json, found):
-        for finding in report.errors + report.warnings:
-            by_line[finding.rule, finding.file, finding.line].append(finding)
-    totals = (dataclasses.replace(fs[0], count=sum(f.count for f in fs)) for fs in by_line.values())
+    reports = map(Report.from_json, found)
+    findings = (finding for report in reports for finding in report.errors + report.warnings)
     subject = f"{len(found)} test{'s' * (len(found) > 1)}" if found else "the guarded tests"
     terminalreporter.section("jaxsafe")
-    terminalreporter.write_line(str(Report(tuple(totals), subject)))
+    terminalreporter.write_line(str(Report(combined(findings), subject)))

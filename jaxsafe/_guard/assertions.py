@@ -6,7 +6,7 @@ import linecache
 import os
 from collections.abc import Container
 
-from ..checker.locate import user_frame
+from .._program.locate import user_frame
 from ..checker.rule import Fault
 
 
@@ -28,13 +28,13 @@ def _asserting_lines(file: str) -> frozenset[int]:
 
 
 def is_a_tests_own(test_files: Container[str], fault: Fault) -> bool:
-    """Whether an eager read or walk is part of an assertion, or of `np.testing` itself."""
+    """Whether an eager read or loop is part of an assertion, or of `np.testing` itself."""
     frame = user_frame(fault.where)
-    is_eager = fault.rule.name in ("host-sync", "scalar-indexing") and fault.runs is None
+    is_eager = fault.rule.tests_may_have and fault.runs is None
     if not is_eager or frame is None:
         return False
     beneath = fault.where.frames[: fault.where.frames.index(frame)]
     if any(os.path.join("numpy", "testing", "") in inner.file for inner in beneath):
         return True
     is_test_code = frame.file in test_files or os.path.basename(frame.file) == "conftest.py"
-    return is_test_code and frame.span[0] in _asserting_lines(frame.file)
+    return is_test_code and frame.line in _asserting_lines(frame.file)

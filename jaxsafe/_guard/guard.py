@@ -8,23 +8,40 @@ from typing import Any, TypeVar
 from ..checker.options import Options
 from ..checker.thresholds import Thresholds
 from ..report import Report
-from .session import Excuse, Mode, Session
+from .session import MODES, Excuse, Mode, Scope, Session
 from .watcher import watching
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Guard:
-    """A context manager and a decorator, made by `guard`."""
+    """A context manager and a decorator. Make one with `guard`, which explains the arguments.
 
-    def __init__(self, mode: Mode, options: Options, excuse: Excuse | None = None):
-        self._settings = mode, options, excuse
+    ```python
+    watch = jaxsafe.guard("record")
+    with watch:
+        jnp.ones(3).sum()
+    assert watch.report.ok
+    ```
+
+    Raises:
+        RuntimeError: If it is entered while it is in use.
+    """
+
+    def __init__(
+        self, mode: Mode, options: Options, excuse: Excuse | None = None, scope: Scope = "task"
+    ):
+        self._settings = mode, options, scope, excuse
         self._latest: Session | None = None
         self._block: contextlib.AbstractContextManager[None] | None = None
 
     @property
     def report(self) -> Report:
-        """What the present or the latest block, or call, has found."""
+        """What the present or the latest block, or call, has found.
+
+        Raises:
+            RuntimeError: If the guard has not been used yet.
+        """
         if self._latest is None:
             raise RuntimeError("This guard has watched nothing yet. Use it in a `with` statement.")
         return self._latest.report()
@@ -46,6 +63,25 @@ class Guard:
         block.__exit__(None, None, None)
 
     def __call__(self, fn: F) -> F:
+        """Guard each call of a function.
+
+        ```python
+        @jaxsafe.guard()
+        def total(x):
+            return x.sum()
+
+        total(jnp.ones(3))
+        ```
+
+        Args:
+            fn: A function or a coroutine function.
+
+        Returns:
+            The guarded function.
+
+        Raises:
+            TypeError: If `fn` is a generator function.
+        """
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(
                 f"{fn.__name__} is a generator, whose body runs after the call has returned. "
@@ -84,13 +120,22 @@ def guard(
 
     Args:
         mode: `"error"` raises `UnsafeError` at an error and warns of a warning. `"warn"` warns of
-            both, once per line. `"record"` only fills the report.
+            both, once per line. `"record"` only fills the report. Those three are strict: one
+            implicit read is an error. `"profile"` fills the report with what a loop loses, graded
+            and ranked by cost, and never raises.
         platform: The platform to examine compiled programs for, whichever they run on.
         ignore: The names of rules not to apply.
-        thresholds: The sizes at which the rules speak.
+        thresholds: The smallest sizes that each rule reports.
+
+    Returns:
+        A context manager and decorator, whose `report` holds the findings.
+
+    Raises:
+        ValueError: If the mode, the platform or a rule is unknown.
+        TypeError: If it is used as a decorator without its parentheses.
     """
     if callable(mode):
         raise TypeError("guard needs its parentheses as a decorator: write @jaxsafe.guard().")
-    if mode not in typing.get_args(Mode):
-        raise ValueError(f"Unknown mode {mode!r}. The modes are: error, warn, record.")
+    if mode not in MODES:
+        raise ValueError(f"Unknown mode {mode!r}. The modes are: {', '.join(MODES)}.")
     return Guard(mode, Options.validated(platform, ignore, thresholds))

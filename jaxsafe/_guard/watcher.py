@@ -1,155 +1,151 @@
-"""Turn what JAX is heard doing into faults, and hand them to the guards in force."""
+"""Hand each event of the hooks to the guards in force, which must never crash the program."""
 
 import contextlib
 import contextvars
-import dataclasses
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._internals import dispatch, eager, tracing
-from .._internals.jaxprs import Jaxpr
-from .._internals.stacks import Stack, live_stack
-from ..checker.allow import allowed_now
-from ..checker.findings import examine
-from ..checker.locate import is_frameworks_own
-from ..checker.options import Options
-from ..checker.rule import Fault
-from ..checker.rules import host_sync, scalar_indexing, unchecked
-from ..report import Phase
-from .session import Session
-from .walks import holds_numbers
+from .._internals import dispatch, eager, events, patches, tracing
+from .._internals.events import JitProgram, Launch
+from .._internals.requests import request_at
+from .._internals.stacks import Stack, call_path, live_stack
+from ..checker.collector import Group
+from ..checker.enforce import enforce
+from ..checker.rules import unchecked
+from .elements import holds_numbers, is_one_element
+from .session import SUBJECT, Session
 
 _entered: contextvars.ContextVar[tuple[Session, ...]] = contextvars.ContextVar(
     "jaxsafe_sessions", default=()
 )
-_in_any_task: set[Session] = set()
-_verdicts: "weakref.WeakKeyDictionary[Any, dict[Hashable, list[Fault]]]"
-_verdicts = weakref.WeakKeyDictionary()
+_running: list[Session] = []
+"""Every guard that has not ended, in any thread, outermost first."""
 
 
-def _on_this_thread(sessions: Iterable[Session]) -> list[Session]:
-    return [session for session in sessions if session.thread == threading.get_ident()]
+def _in_force() -> list[Session]:
+    thread, entered = threading.get_ident(), _entered.get()
+    return [
+        session
+        for session in tuple(_running)
+        if session.scope == "process"
+        or (session.thread == thread and (session.scope == "thread" or session in entered))
+    ]
 
 
-def _deliver(
-    faults_for: Callable[[Session], Iterable[Fault | None]], compiled: bool = False
-) -> None:
-    """Every guard records; the innermost that has recorded anything decides what happens."""
+def _handled(session: Session, activity: str, handle: Callable[[Session], object]) -> list[Group]:
+    """Let one guard handle an event. Returns the findings that it added to."""
+    recorder = session.recorder
+    with session.lock:
+        events.thread.is_muted = True
+        try:
+            handle(session)
+        except Exception as error:
+            with contextlib.suppress(Exception):  # such as a second RecursionError
+                recorder.record(unchecked.own_failure(activity, error, live_stack()))
+        finally:
+            events.thread.is_muted = False
+        touched, recorder.touched = recorder.touched, []
+    return touched
+
+
+def _enforce(session: Session, groups: list[Group]) -> None:
     __tracebackhide__ = True
-    allowed, decider = allowed_now.get(), None
-    for session in _on_this_thread(_entered.get()):
-        faults = (f for f in faults_for(session) if f and f.rule.name not in allowed)
-        tallies = [
-            t for f in faults if (t := session.record(f, _phase(f) if compiled else "eager"))
-        ]
-        if tallies:
-            decider = session, tallies
+    if session.mode in ("error", "warn"):
+        enforce(groups, SUBJECT, may_raise=session.mode == "error")
+
+
+def _deliver(activity: str, handle: Callable[[Session], object]) -> None:
+    """Every guard records. The innermost strict one that recorded anything decides what happens."""
+    __tracebackhide__ = True
+    decider = None
+    for session in _in_force():
+        # A profile only watches, so it must not keep an outer guard from raising.
+        if (touched := _handled(session, activity, handle)) and session.mode != "profile":
+            decider = session, touched
     if decider:
-        decider[0].react(decider[1])
+        _enforce(*decider)
 
 
-def _phase(fault: Fault) -> Phase:
-    return "backward" if fault.is_from_differentiation or tracing.is_transposing() else "forward"
-
-
-def _faults_of(jaxpr: Jaxpr, options: Options) -> list[Fault]:
-    options = dataclasses.replace(options, ignore=frozenset())
-    verdicts = _verdicts.setdefault(jaxpr, {})
-    if options not in verdicts:
-        # An eager operation is JAX's own program; its shape is nobody's to change.
-        verdicts[options] = [
-            fault.detached()
-            for fault in examine(jaxpr, options)
-            if fault.where.frames
-            or fault.rule.name in ("host-callback", "no-lowering", "unchecked", "large-constant")
-        ]
-    return verdicts[options]
+def _users_stack() -> Stack | None:
+    """The stack, if the indexing that a hook has seen was not asked for by JAX."""
+    path = call_path()
+    request = request_at(path)
+    return path.stack if request and not request.is_jaxs_own else None
 
 
 class _Watcher:
-    def on_read(self, how: str, is_repeat: bool) -> None:
+    def on_program(self, program: JitProgram | None) -> None:
         __tracebackhide__ = True
-        stack = live_stack()
-        if not is_frameworks_own(stack):
-            fault = dataclasses.replace(host_sync.eager_read(how, stack), count=int(not is_repeat))
-            _deliver(lambda _: [fault])
 
-    def on_index(self, array: Any, index: Any, is_write: bool) -> None:
+        def handle(session: Session) -> None:
+            session.prove_hooks()
+            session.programs.before(program)
+
+        _deliver("examining a program", handle)
+
+    def on_compile(self, seconds: float) -> None:
+        _deliver("counting a compilation", lambda session: session.on_compile(seconds))
+
+    def on_launch(self, launch: Launch) -> None:
         __tracebackhide__ = True
-        if holds_numbers(array) and not is_frameworks_own(stack := live_stack()):
-            _deliver(lambda session: [session.walks.see(array, index, is_write, stack)])
+        _deliver("watching a compiled call", lambda session: session.on_launch(launch))
+
+    def on_upload(self, values: Sequence[Any]) -> None:
+        _deliver("watching an upload", lambda session: session.on_upload(values))
+
+    def on_read(self, arrays: Sequence[Any], through: str | None) -> None:
+        __tracebackhide__ = True
+        # Outside the guard's lock: a callback's thread must not wait for the thread that awaits it.
+        if not tracing.is_staging() and (request := request_at(path := call_path(), through)):
+            _deliver("watching a read", lambda s: s.on_read(arrays, request, path.stack))
+
+    def on_index(self, array: Any, index: Any, result: Any, is_write: bool) -> None:
+        __tracebackhide__ = True
+
+        def handle(session: Session) -> None:
+            is_element = is_one_element(index, result, is_write) and holds_numbers(array)
+            if is_element and (stack := _users_stack()):
+                session.on_element(lambda seen: seen.index(array, index, is_write, stack), stack)
+
+        if not tracing.is_staging():
+            _deliver("watching indexing", handle)
 
     def on_iterate(self, array: Any, elements: Iterator[Any]) -> Iterator[Any]:
-        if not holds_numbers(array) or array.size != len(array):
-            return elements
-        stack = live_stack()
-        return elements if is_frameworks_own(stack) else _counted(elements, array.shape, stack)
+        stacks: list[Stack | None] = []
 
-    def on_call(self, call: dispatch.JitCall) -> None:
-        __tracebackhide__ = True
-        if "recompile" not in allowed_now.get():
-            _deliver(lambda session: [session.recompiles.see(call)])
+        def handle(_: Session) -> None:
+            if holds_numbers(array) and array.size == len(array):
+                stacks.append(_users_stack())
 
-    def on_program(self, jaxpr: Jaxpr | None) -> bool:
-        __tracebackhide__ = True
-        allowed = allowed_now.get()
-        has_hidden_faults = False
-
-        def faults_for(session: Session) -> Iterator[Fault]:
-            nonlocal has_hidden_faults
-            if jaxpr is None:
-                if "host-callback" not in allowed:
-                    yield dataclasses.replace(unchecked.precompiled(), stack=live_stack())
-                return
-            counted = session.programs.setdefault(jaxpr, set())
-            for i, fault in enumerate(_faults_of(jaxpr, session.options)):
-                if fault.rule.name in allowed:
-                    has_hidden_faults = True
-                elif i not in counted or session.mode == "error":
-                    count = 0 if i in counted else fault.count
-                    counted.add(i)
-                    stack = fault.where.called_from(live_stack())
-                    yield dataclasses.replace(fault, stack=stack, count=count)
-
-        _deliver(faults_for, compiled=True)
-        # JAX's fast path is shared by a thread's tasks, and knows nothing of `allow`.
-        heard_by_all = len(_on_this_thread(_entered.get())) == len(_on_this_thread([*_in_any_task]))
-        return heard_by_all and not has_hidden_faults
+        if not tracing.is_staging():
+            _deliver("watching iteration", handle)
+        return _counted(elements, array.shape, stacks[0]) if stacks and stacks[0] else elements
 
 
 def _counted(elements: Iterator[Any], shape: tuple[int, ...], stack: Stack) -> Iterator[Any]:
     __tracebackhide__ = True
-    is_unpacking = scalar_indexing.is_unpacking(stack)
-
-    def fault(session: Session, visited: int) -> Iterator[Fault]:
-        limits = session.options.thresholds
-        least = max(limits.scalar_elements, limits.unrolled_steps if is_unpacking else 0)
-        if visited >= least:
-            yield scalar_indexing.fault(
-                "slice", shape, least if visited == least else 1, stack=stack
-            )
-
-    for visited, element in enumerate(elements, 1):
-        _deliver(lambda session: fault(session, visited))  # noqa: B023
+    for i, element in enumerate(elements):
+        visit = lambda seen: seen.iterate(shape, i, stack)  # noqa: B023
+        _deliver("watching iteration", lambda session: session.on_element(visit, stack))  # noqa: B023
         yield element
 
 
-_WATCHER = _Watcher()
+events.watcher = _Watcher()
 
 
 @contextlib.contextmanager
 def watching(session: Session) -> Iterator[None]:
-    with eager.patches.applied(), dispatch.listening(_WATCHER):
-        _in_any_task.add(session)
-        _entered.set((*_entered.get(), session))
-        eager.listener.set(_WATCHER)
+    """Blocks may overlap in any order, as those of asyncio tasks do, and may end in any thread."""
+    __tracebackhide__ = True
+    with patches.applied(tracing.repair_stacks, *dispatch.PATCHES, *eager.PATCHES):
+        _entered.set((*(other for other in _entered.get() if other in _running), session))
+        _running.append(session)
         try:
             yield
         finally:
-            session.end()
-            _in_any_task.discard(session)
-            _entered.set(tuple(other for other in _entered.get() if other.thread is not None))
-            if not _entered.get():
-                eager.listener.set(None)
+            _running.remove(session)
+            _entered.set(tuple(other for other in _entered.get() if other in _running))
+            # If a hook is blind, no event may have come to run the canaries.
+            touched = _handled(session, "ending the guard", Session.end)
+    _enforce(session, touched)

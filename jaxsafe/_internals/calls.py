@@ -1,30 +1,31 @@
-"""A primitive that calls a jaxpr, stays around it under every transformation, and has the last
-word on it when it is lowered."""
+"""A call primitive that survives jvp, vmap and transpose, and rewrites its jaxpr in lowering."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.extend.core
-from jax._src import core, linear_util
-from jax._src.interpreters import ad, batching, mlir
+from jax._src import core
+from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import discharge
+from jax.extend import linear_util
+from jax.interpreters import batching, mlir
 
 from .jaxprs import Equation, Jaxpr, constants_as_inputs, evaluate
 from .meshes import as_traced
 
 
-def _quietly(rule: Callable[..., Any]) -> Callable[..., Any]:
+def _allowing_transfers(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Libraries make and read small constants eagerly while their derivative rules are traced."""
 
     @functools.wraps(rule)
-    def quiet(*args: Any, **params: Any) -> Any:
+    def allowing(*args: Any, **params: Any) -> Any:
         with jax.transfer_guard("allow"):
             return rule(*args, **params)
 
-    return quiet
+    return allowing
 
 
 def _old_primitive(name: str) -> Any:
@@ -34,7 +35,7 @@ def _old_primitive(name: str) -> Any:
     old_discharge: Any = discharge
 
     class Call(old_core.ClosedCallPrimitive):
-        bind = _quietly(core.Primitive.bind)
+        bind = _allowing_transfers(jax.extend.core.Primitive.bind)
 
         def get_bind_params(self, params: dict[str, Any]) -> dict[str, Any]:
             jaxpr = params["call_jaxpr"]
@@ -67,6 +68,7 @@ def _old_primitive(name: str) -> Any:
 
 
 def _primitive(name: str) -> Any:
+    """A new call primitive, whose transformation rules each bind it again around their result."""
     primitive = getattr(jax.extend.core, "create_call_primitive", _old_primitive)(name)
     transpose_as_given = ad.fancy_transposes[primitive]
 
@@ -79,7 +81,7 @@ def _primitive(name: str) -> Any:
     tables += [batching.fancy_primitive_batchers, pe.custom_partial_eval_rules]
     for table in tables:
         if primitive in table:
-            table[primitive] = _quietly(table[primitive])
+            table[primitive] = _allowing_transfers(table[primitive])
     return primitive
 
 
@@ -89,10 +91,14 @@ class Enclosure:
     Bind it under `jit`: run eagerly, it would only evaluate the jaxpr.
     """
 
+    primitives: ClassVar[set[Any]] = set()
+    """The primitive of each enclosure."""
+
     def __init__(self, name: str, lower: Callable[[Jaxpr, Sequence[Any]], list[Any]]):
         self.primitive = _primitive(name)
+        self.primitives.add(self.primitive)
         rule = mlir.lower_fun(lambda *inputs, call_jaxpr, **_: lower(call_jaxpr, inputs))
-        mlir.register_lowering(self.primitive, _quietly(rule), cacheable=False)
+        mlir.register_lowering(self.primitive, _allowing_transfers(rule), cacheable=False)
 
     def __call__(self, jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
         flat = jax.extend.core.ClosedJaxpr(constants_as_inputs(jaxpr), ())
@@ -106,7 +112,7 @@ class Enclosure:
         inner = jaxpr.jaxpr if is_closed else jaxpr
         inputs = [*inner.constvars, *inner.invars]
         flat = jax.extend.core.ClosedJaxpr(pe.convert_constvars_jaxpr(inner), ())
-        outputs = [core.Var(atom.aval) for atom in inner.outvars]
+        outputs = [jax.extend.core.Var(atom.aval) for atom in inner.outvars]
         first: Equation = inner.eqns[0]
         call = first.replace(
             invars=inputs,

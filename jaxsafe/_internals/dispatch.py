@@ -1,167 +1,219 @@
-"""Hear of each program that JAX is about to run, in the threads that ask."""
+"""Report each program that JAX compiles or runs, without changing which it compiles or runs.
 
-import contextlib
-import dataclasses
-import itertools
-import sys
+A jitted call takes one of two paths. The slow path is Python, and is wrapped here, so its program
+is known before it runs. The fast path is C++, and reports a call only afterwards, through the hook
+that `jax_debug_nans` uses. Its program is then looked up in JAX's cache of traces.
+"""
+
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+import time
+from collections.abc import Callable
+from typing import Any
 
-from jax._src import config, pjit, stages
-from jax._src.lib import _jax
+import jax
+from jax._src import api, config, core, pjit
+from jax._src.lib import jax_jit
 
-from . import tracing
-from .jaxprs import Jaxpr
-from .patches import Patches
+from . import events, patches, tracing
+from .events import JitProgram, Launch
+from .quiet import quietly
 
-GUARDING = "guarding"
-
-# Part of the key of jit's C++ fast path, but not of the caches of traces and executables. A new
-# value sends each function through Python once more, without compiling it again.
-_visit = config.config_ext.Config("jaxsafe_visit", None, include_in_jit_key=True)
-_visits = itertools.count(1)
-# The fast path does not hash that value, so a call compares itself with every past visit's entry.
-_VISITS_KEPT = 16
-
-
-@dataclasses.dataclass
-class JitCall:
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    static: Callable[[int | str], bool] | None
-    """Whether an argument is static; `None` if every leaf but an array is."""
-    jaxpr: Jaxpr
-
-
-class Listener(Protocol):
-    def on_call(self, call: JitCall) -> None: ...
-
-    def on_program(self, jaxpr: Jaxpr | None) -> bool:
-        """Returns whether later runs may go unheard. `None` is an executable of unknown origin."""
+_SOURCE = "_jaxsafe_program"  # on a `Lowered` or a `Compiled`
 
 
 class _Thread(threading.local):
-    listener: Listener | None = None
-    blocks = 0
-    outer_purpose: Any = None
-    may_go_unheard = True
+    compilations = 0
+    seconds = 0.0
+    static: Any = (), ()
+    """Those of the call whose trace was found last."""
 
 
 _thread = _Thread()
-_patches = Patches()
 
 
-def _listener() -> Listener | None:
-    return _thread.listener if tracing.purpose.value == GUARDING else None
+def _program(params: dict[str, Any]) -> JitProgram:
+    inline = params["inline"]  # a Boolean, or from JAX 0.11 a member of an enumeration
+    is_inline = inline is True or getattr(inline, "name", "") == "JAX_EARLY"
+    return JitProgram(params["jaxpr"], is_inline)
 
 
-def _as_the_user_made_it(fun: Any, info: Any, args: Any, kwargs: Any, jaxpr: Jaxpr) -> JitCall:
-    code = getattr(fun, "__code__", None)
-    if code is None or code.co_qualname != "_filter_jit_cache.<locals>.fun_wrapped":
-        count = len(args)
-        static = {i % count for i in info.static_argnums if -count <= i < count}
-        return JitCall(fun, args, kwargs, {*static, *info.static_argnames}.__contains__, jaxpr)
-    from equinox._compile_utils import hashable_combine
-
-    arrays = args[0] | args[1]
-    fn, first, (rest, named) = map(
-        hashable_combine, map(arrays.get, ("fun", "first", "rest")), args[2]
-    )
-    return JitCall(fn, (first, *rest)[:-1], named, None, jaxpr)
+def _timed(run: Callable[[], Any]) -> tuple[Any, float | None]:
+    """The result of `run`, and the seconds for which it compiled, if it did."""
+    __tracebackhide__ = True
+    count, seconds = _thread.compilations, _thread.seconds
+    result = run()
+    return result, (_thread.seconds - seconds if _thread.compilations > count else None)
 
 
-@_patches.wrap(pjit, "_infer_params")
-def _hear_calls(original: Callable[..., Any]) -> Callable[..., Any]:
-    def infer_params(fun: Any, info: Any, args: Any, kwargs: Any) -> Any:
-        result = original(fun, info, args, kwargs)
-        listener = _listener()
-        is_call = sys._getframe(1).f_code.co_name == "cache_miss"  # not eval_shape or make_jaxpr
-        if listener and is_call and not tracing.is_staging():
-            listener.on_call(
-                _as_the_user_made_it(fun, info, args, kwargs, result[0].params["jaxpr"])
-            )
+@patches.wrap("jax._src.compiler", "compile_or_get_cached")
+def _report_compilations(original: Callable[..., Any]) -> Callable[..., Any]:
+    # The span of `jax.monitoring`'s backend_compile_duration, whose listeners a user may clear.
+    def compile_or_get_cached(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        start = time.perf_counter()
+        executable = original(*args, **kwargs)
+        if listener := events.listener():
+            seconds = time.perf_counter() - start
+            _thread.compilations += 1
+            _thread.seconds += seconds
+            listener.on_compile(seconds)
+        return executable
+
+    return compile_or_get_cached
+
+
+@patches.wrap("jax._src.pjit", "_infer_params")
+def _remember_static(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The slow path calls this just before `_run_python_pjit`, which is not told what is static."""
+
+    def infer_params(fn: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        result = original(fn, options, args, kwargs)
+        _thread.static = options.static_argnums, options.static_argnames
         return result
 
     return infer_params
 
 
-@_patches.wrap(pjit, "_resolve_and_lower")
-def _hear_programs(original: Callable[..., Any]) -> Callable[..., Any]:
-    def resolve_and_lower(*args: Any, jaxpr: Jaxpr, **kwargs: Any) -> Any:
+@patches.wrap("jax._src.pjit", "_run_python_pjit")
+def _report_slow_calls(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run_python_pjit(traced: Any, leaves: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
-        listener = _listener()
-        if listener and sys._getframe(1).f_code.co_name != "lower":
-            _thread.may_go_unheard = listener.on_program(jaxpr)
-        return original(*args, jaxpr=jaxpr, **kwargs)
+        listener, static = events.listener(), _thread.static
+        if listener is None or tracing.is_staging():
+            return original(traced, leaves, fn, args, kwargs)
+        program, is_transformed = _program(traced.params), not core.trace_state_clean()
+        if not is_transformed:
+            listener.on_program(program)
+        result, seconds = _timed(lambda: original(traced, leaves, fn, args, kwargs))
+        listener.on_launch(
+            Launch(args, kwargs, result[1], fn, static, None, program, seconds, is_transformed)
+        )
+        return result
 
-    return resolve_and_lower
+    return run_python_pjit
 
 
-@_patches.wrap(pjit, "_get_fastpath_data")
-def _keep_hearing(original: Callable[..., Any]) -> Callable[..., Any]:
-    def get_fastpath_data(*args: Any, **kwargs: Any) -> Any:
-        if _listener() and not _thread.may_go_unheard:
+@patches.wrap("jax.extend.core.primitives:jit_p", "impl")
+def _report_derived_programs(original: Callable[..., Any]) -> Callable[..., Any]:
+    """An eager `grad` or `vmap` of a jitted function runs the programs that it derives here."""
+
+    def impl(*args: Any, **params: Any) -> Any:
+        __tracebackhide__ = True
+        listener = events.listener()
+        if listener is None:
+            return original(*args, **params)
+        listener.on_program(program := _program(params))
+        results, seconds = _timed(lambda: original(*args, **params))
+        listener.on_launch(Launch(args, {}, results, program=program, compile_seconds=seconds))
+        return results
+
+    return impl
+
+
+def _after_fast_call(jitted: Any, args: Any, kwargs: Any, results: Any) -> None:
+    __tracebackhide__ = True
+    if check_for_nans := api._post_hook_state.value:
+        check_for_nans(jitted, args, kwargs, results)
+    # One with no `_fun` is a derived or precompiled program, which its own hook has reported.
+    if (listener := events.listener()) and (fn := getattr(jitted, "_fun", None)) is not None:
+        static = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+        listener.on_launch(Launch(args, kwargs, results, fn, static, jitted))
+
+
+# The fast path reads its hook from a setting, which `jax_debug_nans` overwrites whenever it is
+# switched. So it is given another setting to read, and ours passes each call on to JAX's.
+_post_hook: Any = config.config_ext.Config("jaxsafe_post_hook", _after_fast_call)
+_post_hook_in_use = [api._post_hook_state]
+
+
+def _use_post_hook(setting: Any) -> None:
+    jax_jit.set_post_hook_state(setting)
+    _post_hook_in_use[0] = setting
+
+
+_report_fast_calls = patches.Patch(
+    "jit's post hook", lambda: _post_hook_in_use[0], _use_post_hook, lambda _: _post_hook
+)
+
+
+def cache_size(jitted: Any) -> int:
+    """How many argument signatures a jitted function has on the fast path."""
+    return jitted._cache_size()
+
+
+def program_of(launch: Launch, may_trace: bool) -> JitProgram | None:
+    """The program of a call on the fast path; `None` if JAX no longer has its trace."""
+    try:
+        with jax.no_tracing(True):
+            return _look_up(launch)
+    except RuntimeError:
+        if not may_trace:
             return None
-        return original(*args, **kwargs)
+    with quietly():
+        return _look_up(launch)
 
-    return get_fastpath_data
+
+def _look_up(launch: Launch) -> JitProgram:
+    assert launch.fn is not None
+    traced, _ = pjit._infer_params(launch.fn, launch.jitted._jit_info, launch.args, launch.kwargs)
+    return _program(traced.params)
 
 
-@_patches.wrap(stages.Traced, "lower")
+@patches.wrap("jax.stages:Traced", "lower")
 def _remember_lowered(original: Callable[..., Any]) -> Callable[..., Any]:
     def lower(traced: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         lowered = original(traced, **kwargs)
-        lowered._lowering.jaxsafe_source = traced.jaxpr
+        vars(lowered)[_SOURCE] = _program(traced._params)
         return lowered
 
     return lower
 
 
-@_patches.wrap(stages.Lowered, "compile")
+@patches.wrap("jax.stages:Lowered", "compile")
 def _remember_compiled(original: Callable[..., Any]) -> Callable[..., Any]:
     def compile(lowered: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        jaxpr = getattr(lowered._lowering, "jaxsafe_source", None)
-        if jaxpr is not None and (listener := _listener()):
-            listener.on_program(jaxpr)
+        program = vars(lowered).get(_SOURCE)
+        if program and (listener := events.listener()):
+            listener.on_program(program)
         compiled = original(lowered, *args, **kwargs)
-        compiled.jaxsafe_source = jaxpr
+        vars(compiled)[_SOURCE] = program
         return compiled
 
     return compile
 
 
-@_patches.wrap(stages.Compiled, "__call__")
-def _hear_executables(original: Callable[..., Any]) -> Callable[..., Any]:
+@patches.wrap("jax.stages:Compiled", "__call__")
+def _report_precompiled_calls(original: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if listener := _listener():
-            listener.on_program(getattr(compiled, "jaxsafe_source", None))
-        return original(compiled, *args, **kwargs)
+        listener = events.listener()
+        if listener is None:
+            return original(compiled, *args, **kwargs)
+        listener.on_program(program := vars(compiled).get(_SOURCE))
+        results = original(compiled, *args, **kwargs)
+        listener.on_launch(Launch(args, kwargs, results, program=program, is_precompiled=True))
+        return results
 
     return __call__
 
 
-@contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Blocks of one thread may overlap in any order, as those of asyncio tasks do."""
-    with _patches.applied(), tracing.patches.applied():
-        if _thread.blocks == 0:
-            _thread.listener = listener
-            _thread.outer_purpose = tracing.purpose._obj.swap_local(
-                tracing.purpose.value or GUARDING
-            )
-        _thread.blocks += 1
-        _visit.set_local(visit := next(_visits))
-        if visit % _VISITS_KEPT == 0:
-            _jax.PjitFunctionCache.clear_all()
-        try:
-            yield
-        finally:
-            _thread.blocks -= 1
-            if _thread.blocks == 0:
-                _thread.listener = None
-                _visit.set_local(config.config_ext.unset)
-                tracing.purpose._obj.set_local(_thread.outer_purpose)
+@patches.wrap("jax._src.dispatch", "_batched_device_put_impl")
+def _report_uploads(original: Callable[..., Any]) -> Callable[..., Any]:
+    def impl(*values: Any, **params: Any) -> Any:
+        __tracebackhide__ = True
+        results = original(*values, **params)
+        if listener := events.listener():
+            listener.on_upload(values)
+        return results
+
+    return impl
+
+
+PATCHES = (
+    *(_report_slow_calls, _report_fast_calls, _report_derived_programs, _report_compilations),
+    *(_remember_lowered, _remember_compiled, _report_precompiled_calls, _report_uploads),
+    _remember_static,
+)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = .*? ([a-z][\w-]*)\((.*)")
 _CALLED = re.compile(r"(?:body|condition|calls|to_apply|_computations?)=(\{[^}]*\}|%[\w.-]+)")
+_UNREADABLE = "XLA printed its program in a form that jaxsafe cannot read."
 _CONTROL = {"while", "conditional", "call", "async-start"}
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 _FREE |= {"opt-barrier", "add-dependency", "async-update"}
@@ -49,10 +50,6 @@ class Instruction:
     def is_callback(self) -> bool:
         return bool(self._found(r'custom_call_target="(\w*python\w*callback)'))
 
-    @property
-    def is_transposed(self) -> bool:
-        return "transpose(" in (self._found(r'op_name="([^"]*)"') or "")
-
 
 class Module:
     def __init__(self, text: str):
@@ -61,6 +58,8 @@ class Module:
         self._entry = section = ""
         for line in text.splitlines():
             if match := _INSTRUCTION.match(line):
+                if section not in self._computations:
+                    raise ValueError(_UNREADABLE)
                 self._computations[section].append(Instruction(*match.groups()))
             elif match := re.match(r"(ENTRY )?%(\S+) .*\{$", line):
                 section = match[2]
@@ -71,7 +70,7 @@ class Module:
             elif line.isalpha():
                 section = line
         if not self._computations.get(self._entry):
-            raise ValueError("XLA printed its program in a form that jaxsafe cannot read.")
+            raise ValueError(_UNREADABLE)
 
     def walk(self, name: str = "") -> Iterator[tuple[Instruction, tuple[Instruction, ...]]]:
         """Each instruction outside the kernels, with the loops and branches around it."""

@@ -1,39 +1,28 @@
-"""The structure of jaxprs: what an equation holds, and how its operands reach that."""
+"""Open, evaluate and prune jaxprs in the same way on every supported JAX."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from jax._src import core
+import jax
 from jax._src.interpreters import partial_eval
+from jax.extend import core
 from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from . import names
 
 # JAX 0.11 merged the closed and the open jaxpr into one class, so neither is named here.
 Jaxpr = Any
 Equation = Any
 
-CALLBACKS = {
-    "pure_callback": "jax.pure_callback",
-    "io_callback": "io_callback",
-    "debug_callback": "jax.debug.callback",
-    "debug_print": "jax.debug.print",
-    "buffer_callback": "buffer_callback",
-}
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "shard_map"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
-UNDERSTOOD = frozenset({*_CALLS, "scan", "while", "cond"})
-"""The primitives whose parameters say exactly what they run."""
 KERNELS = frozenset({"pallas_call", "mpmd_map"})
 """The primitives whose jaxpr is one device kernel, in which loops and scalars are at home."""
 
 
-class Body(NamedTuple):
-    """A nested jaxpr."""
-
-    jaxpr: Jaxpr
-    inputs: Mapping[int, int]
-    """For each input that is simply an operand of the equation, or a slice of one, which."""
-    outputs: Mapping[int, int]
-    """The same for outputs and the equation's results."""
+def is_understood(primitive: str) -> bool:
+    """Whether a primitive is a call, a loop or a branch, whose parameters say all that it runs."""
+    known = names.CALL_PRIMITIVES, names.LOOP_PRIMITIVES, names.BRANCH_PRIMITIVES
+    return any(primitive in group for group in known)
 
 
 def is_literal(atom: Any) -> bool:
@@ -50,18 +39,27 @@ def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
 
 
 def evaluate(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    return core.eval_jaxpr(jaxpr.jaxpr, constants, *inputs)
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *inputs)
 
 
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     """A closed jaxpr as JAX would lower it."""
     if jaxpr.is_high:
         jaxpr = partial_eval.lower_jaxpr2(jaxpr)
-    flat, _ = partial_eval.dce_jaxpr(constants_as_inputs(jaxpr), True, instantiate=True)
+    flat, _ = dce_jaxpr(constants_as_inputs(jaxpr), True, instantiate=True)
     count = len(jaxpr.consts)
     if ClosedJaxpr is not core.Jaxpr:
         flat = partial_eval.convert_invars_to_constvars(flat, count)
     return ClosedJaxpr(flat, jaxpr.consts)
+
+
+def with_first_outputs(jaxpr: Jaxpr, count: int) -> Jaxpr:
+    """A closed jaxpr with the same equations and variables, and only its first results."""
+    inner = jaxpr.jaxpr
+    unnamed = inner.debug_info.with_unknown_names()
+    return ClosedJaxpr(
+        inner.replace(outvars=inner.outvars[:count], debug_info=unnamed), jaxpr.consts
+    )
 
 
 def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
@@ -83,41 +81,9 @@ def jaxprs_in(value: Any) -> Iterator[Jaxpr]:
             yield from jaxprs_in(getattr(value, name, None))
 
 
-def _shifted(start: int, stop: int, by: int = 0) -> dict[int, int]:
-    return {i: i + by for i in range(start, stop)}
-
-
 def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants), len(carry)
-
-
-def bodies(eqn: Equation) -> list[Body]:
-    """The jaxprs of an equation of `UNDERSTOOD`; a `while` gives its test, then its body."""
-    name, params = eqn.primitive.name, eqn.params
-    operands, results = len(eqn.invars), len(eqn.outvars)
-    if name == "scan":
-        constants, carried = scan_arity(params)
-        inputs = _shifted(0, constants) | _shifted(constants + carried, operands)
-        return [Body(params["jaxpr"], inputs, _shifted(carried, results))]
-    if name == "while":
-        in_test, in_body = params["cond_nconsts"], params["body_nconsts"]
-        return [
-            Body(params["cond_jaxpr"], _shifted(0, in_test), {}),
-            Body(params["body_jaxpr"], _shifted(0, in_body, by=in_test), {}),
-        ]
-    if name == "cond":
-        return [Body(branch, _shifted(0, operands - 1, by=1), {}) for branch in params["branches"]]
-    jaxpr = params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"]
-    return [Body(jaxpr, _shifted(0, operands), _shifted(0, results))]
-
-
-def platform_branch(eqn: Equation, platform: str) -> int | None:
-    """The branch that a `lax.platform_dependent` keeps; `None` for any other `cond`."""
-    for index, platforms in enumerate(eqn.params.get("branches_platforms") or ()):
-        if platforms is None or platform in platforms:
-            return index
-    return None

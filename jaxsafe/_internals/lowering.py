@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 from jax._src import core
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
+from jax._src.interpreters import mlir as private_mlir
 from jax._src.state import discharge
-from jax.extend.core import ClosedJaxpr, primitives
+from jax.extend.core import ClosedJaxpr, Primitive, primitives
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
-from .jaxprs import UNDERSTOOD, Equation, Jaxpr, constants_as_inputs, evaluate
-from .patches import Patches
-from .tracing import watched
+from . import patches, tracing
+from .jaxprs import Equation, Jaxpr, constants_as_inputs, evaluate, is_understood
 
 
 @dataclasses.dataclass
@@ -32,6 +32,8 @@ class Outcome:
 
 
 class Lowering:
+    """The outcomes of lowering one jaxpr. Only expansions, callbacks and errors are kept."""
+
     def __init__(self) -> None:
         self.error: Exception | None = None
         """Why the program as a whole could not be lowered."""
@@ -70,27 +72,27 @@ class _Finished(BaseException):
 _recording: contextvars.ContextVar[Lowering | None] = contextvars.ContextVar(
     "jaxsafe_lowering", default=None
 )
-_patches = Patches()
 
 
-@_patches.wrap(mlir.ModuleContext, "get_backend")
+@patches.wrap("jax.interpreters.mlir:ModuleContext", "get_backend")
 def _notice_callbacks(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_backend(context: Any, optional: bool = False) -> Any:
         if _recording.get() and not optional:
             raise _NeedsBackend
-        return original(context, optional)
+        # For a preview there is no backend. A callback asks for it, and for CUDA does not use it.
+        return original(context, optional or tracing.purpose() == tracing.PREVIEWING)
 
     return get_backend
 
 
-@_patches.wrap(mlir, "jaxpr_subcomp")
+@patches.wrap("jax._src.interpreters.mlir", "jaxpr_subcomp")
 def _record_expansions(original: Callable[..., Any]) -> Callable[..., Any]:
     def jaxpr_subcomp(context: Any, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
         result = original(context, jaxpr, *args, **kwargs)
         if lowering := _recording.get():
             if not lowering._open:
                 raise _Finished
-            if lowering._open[-1].name not in UNDERSTOOD:
+            if not is_understood(lowering._open[-1].name):
                 lowering._open[-1].expansions.append(jaxpr)
         return result
 
@@ -106,7 +108,7 @@ def _placeholders(context: Any) -> Sequence[Any]:
     return tuple(ir.Operation.create("builtin.unrealized_conversion_cast", results=types).results)
 
 
-@_patches.wrap(mlir, "_uncached_lowering")
+@patches.wrap("jax._src.interpreters.mlir", "_uncached_lowering")
 def _record_outcomes(original: Callable[..., Any]) -> Callable[..., Any]:
     def lower_primitive(primitive: Any, /, *args: Any, **params: Any) -> Any:
         lowering = _recording.get()
@@ -138,21 +140,23 @@ def _record_outcomes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # Stands for an input that only an enclosing shard_map could supply.
-_shard = core.Primitive("jaxsafe_shard")
+_shard = Primitive("jaxsafe_shard")
 _shard.def_abstract_eval(lambda *, aval: aval)
 mlir.register_lowering(_shard, lambda ctx, *args, **params: _placeholders(ctx))
 
 
 # A call that JAX does not prune, so that the equations lowered are the very ones that are walked.
-_call = core.Primitive("closed_call")
+_call = Primitive("closed_call")
 _call.multiple_results = True
 _call.def_effectful_abstract_eval(primitives.closed_call_p.abstract_eval)
-mlir.register_lowering(_call, mlir._lowerings[primitives.closed_call_p].rule, cacheable=False)
+mlir.register_lowering(
+    _call, private_mlir._lowerings[primitives.closed_call_p].rule, cacheable=False
+)
 discharge._discharge_rules[_call] = discharge._discharge_rules[primitives.closed_call_p]
 
 
 def _is_shard(aval: Any) -> bool:
-    return isinstance(aval, core.ShapedArray) and bool(aval.sharding.mesh.manual_axes)
+    return isinstance(aval, jax.core.ShapedArray) and bool(aval.sharding.mesh.manual_axes)
 
 
 def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
@@ -166,7 +170,8 @@ def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
         # One equation that holds the jaxpr: `bind` would trace it all over again on JAX 0.10.
         return core.trace_ctx.trace.default_process_primitive(_call, inputs, {"call_jaxpr": flat})
 
-    with _patches.applied(), watched("lowering"):
+    hooks = _notice_callbacks, _record_expansions, _record_outcomes
+    with patches.applied(*hooks), tracing.inspecting(tracing.LOWERING):
         token = _recording.set(lowering)
         try:
             avals = [aval for aval in flat.in_avals if not _is_shard(aval)]
@@ -180,27 +185,12 @@ def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
     return lowering
 
 
-_for_preview = contextvars.ContextVar("jaxsafe_for_preview", default=False)
-_preview_patches = Patches()
-
-
-@_preview_patches.wrap(mlir.ModuleContext, "get_backend")
-def _do_without_a_backend(original: Callable[..., Any]) -> Callable[..., Any]:
-    # A callback asks for the backend, and for CUDA does nothing with it.
-    return lambda context, optional=False: original(context, optional or _for_preview.get())
-
-
 def stablehlo_for_cuda(jaxpr: Jaxpr) -> tuple[str, int]:
     """A closed jaxpr as StableHLO with whole stacks, and the number of devices that it is for."""
     flat = ClosedJaxpr(constants_as_inputs(jaxpr), ())
     program = jax.jit(lambda *inputs: evaluate(flat, (), inputs), keep_unused=True)
-    token = _for_preview.set(True)
-    try:
-        with _preview_patches.applied(), watched("preview"):
-            lowered = program.trace(*flat.in_avals).lower(lowering_platforms=("cuda",))
-    finally:
-        _for_preview.reset(token)
+    with patches.applied(_notice_callbacks), tracing.inspecting(tracing.PREVIEWING):
+        lowered = program.trace(*flat.in_avals).lower(lowering_platforms=("cuda",))
     module: Any = lowered.compiler_ir()
-    return lowered.as_text(debug_info=True), module.operation.attributes[
-        "mhlo.num_partitions"
-    ].value
+    devices = module.operation.attributes["mhlo.num_partitions"].value
+    return lowered.as_text(debug_info=True), devices

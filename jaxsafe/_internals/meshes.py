@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 from jax._src import config, core
-from jax._src.interpreters import ad, batching, mlir
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from .jaxprs import Jaxpr
 
@@ -38,7 +39,7 @@ def as_if_unsharded() -> Iterator[None]:
 
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-_retype = core.Primitive("jaxsafe_retype")
+_retype = Primitive("jaxsafe_retype")
 _retype.def_impl(lambda x, **_: x)
 mlir.register_lowering(_retype, lambda context, x, **_: [x])
 batching.defvectorized(_retype)
@@ -70,7 +71,7 @@ def as_traced(x: Any, aval: Any) -> Any:
 
     A residual that leaves a `shard_map` comes back with its mesh, and Equinox's loops refuse that.
     """
-    if not isinstance(x, jax.Array) or not isinstance(aval, core.ShapedArray):
+    if not isinstance(x, jax.Array) or not isinstance(aval, jax.core.ShapedArray):
         return x
     mesh = aval.sharding.mesh
     is_so = jax.typeof(x).sharding.mesh.manual_axes == mesh.manual_axes or not mesh.empty

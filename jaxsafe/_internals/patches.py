@@ -1,46 +1,77 @@
-"""Replace attributes for the length of a block, and put them back."""
+"""The one registry of everything that jaxsafe replaces in its dependencies.
+
+A patch is in force while at least one block, in any thread, needs it. Every thread sees the
+replacement, so it must act as the original unless the current thread has asked for more.
+"""
 
 import contextlib
+import dataclasses
+import pkgutil
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+Wrapper = Callable[[Any], Any]
+"""Takes the original, and returns its replacement."""
 
-class Patches:
-    """A set of replacements, in force while at least one block, in any thread, needs them.
+REGISTRY: dict[str, "Patch"] = {}
+_lock = threading.RLock()
 
-    A replacement is seen by every thread, so it must act as the original unless its own
-    context variable says otherwise.
-    """
 
-    def __init__(self) -> None:
-        self._wanted: list[tuple[Any, str, Callable[[Any], Any]]] = []
-        self._originals: list[tuple[Any, str, Any]] = []
-        self._users = 0
-        self._lock = threading.Lock()
+@dataclasses.dataclass(eq=False)
+class Patch:
+    """One replaceable value, and how many blocks need it replaced."""
 
-    def wrap(self, owner: Any, name: str) -> Callable[[Callable[[Any], Any]], Any]:
-        """Register a function that takes `owner.name` and returns its replacement."""
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    wrapper: Wrapper
+    users: int = 0
+    _originals: list[Any] = dataclasses.field(default_factory=list)
 
-        def register(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
-            self._wanted.append((owner, name, make))
-            return make
+    def __post_init__(self) -> None:
+        # Two wrappers of one name could be removed in the wrong order, which leaves one behind.
+        if REGISTRY.setdefault(self.name, self) is not self:
+            raise ValueError(f"{self.name} has a patch already. Extend that one.")
 
-        return register
+    def _acquire(self) -> None:
+        self.users += 1
+        if self.users == 1:
+            # If the dependency has lost this name, the patch's canary reports it.
+            with contextlib.suppress(Exception):
+                original = self.get()
+                self.set(self.wrapper(original))
+                self._originals.append(original)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            if self._users == 0:
-                self._originals = [(o, name, vars(o)[name]) for o, name, _ in self._wanted]
-                for owner, name, make in self._wanted:
-                    setattr(owner, name, make(getattr(owner, name)))
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    for owner, name, original in self._originals:
-                        setattr(owner, name, original)
+    def _release(self) -> None:
+        self.users -= 1
+        if self.users == 0 and self._originals:
+            self.set(self._originals.pop())
+
+
+def wrap(owner: str, attribute: str) -> Callable[[Wrapper], Patch]:
+    """Register a wrapper of an attribute. `owner`, such as `"module:Class"`, is resolved on use."""
+
+    def register(wrapper: Wrapper) -> Patch:
+        return Patch(
+            f"{owner}.{attribute}",
+            lambda: vars(pkgutil.resolve_name(owner))[attribute],
+            lambda value: setattr(pkgutil.resolve_name(owner), attribute, value),
+            wrapper,
+        )
+
+    return register
+
+
+@contextlib.contextmanager
+def applied(*patches: Patch) -> Iterator[None]:
+    """Keep `patches` in force. Blocks may overlap in any order, and end in any thread."""
+    with _lock:
+        for patch in patches:
+            patch._acquire()
+    try:
+        yield
+    finally:
+        with _lock:
+            for patch in patches:
+                patch._release()

@@ -1,18 +1,17 @@
-"""Bind a jaxpr's equations again, one by one, and recognise those of `eqx.error_if`."""
+"""Bind a jaxpr's equations again, one by one, and expand them as lowering would."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
-from equinox._enum import EnumerationItem
-from jax._src import source_info_util
 from jax._src.interpreters import mlir
+from jax.extend import source_info_util
 
+from . import names
+from .files import is_jax
 from .jaxprs import Equation, Jaxpr, is_literal, jaxprs_in, opened
-from .stacks import is_jax
 
 
 def replay(
@@ -23,8 +22,8 @@ def replay(
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
     read = lambda atom: atom.val if is_literal(atom) else values[atom]
     for eqn in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):  # noqa: SIM117
+        scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes):  # noqa: SIM117
             with eqn.ctx.manager:
                 results = step(eqn, [read(atom) for atom in eqn.invars])
         values.update(zip(eqn.outvars, results, strict=True))
@@ -37,35 +36,10 @@ def rebind(eqn: Equation, operands: Sequence[Any], changes: Mapping[str, Any] = 
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _raises(eqn: Equation) -> bool:
-    function = getattr(eqn.params.get("callback"), "callback_func", None)
-    name = getattr(function, "__module__", None), getattr(function, "__name__", None)
-    return name == ("equinox._errors", "raises")
-
-
-def is_check(eqn: Equation) -> bool:
-    """Whether this is the `cond` of an `error_if`, whose first branch hands its operands on."""
-    if eqn.primitive.name != "cond":
-        return False
-    return any(map(_raises, opened(eqn.params["branches"][-1])[0].eqns))
-
-
-def is_check_wrapper(eqn: Equation) -> bool:
-    """Whether this is the `custom_jvp` around that `cond`, whose derivative is the identity."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    return any(map(is_check, opened(eqn.params["call_jaxpr"])[0].eqns))
-
-
-def is_over_the_batch(eqn: Equation) -> bool:
-    """Whether this is the `any` of an `error_if`, which also reaches across every `vmap`."""
-    return eqn.primitive is eqx.internal.unvmap_any_p
-
-
 @functools.cache
 def _lowered_as(primitive: Any) -> tuple[Callable[..., Any], bool] | None:
     rule = getattr(mlir._lowerings.get(primitive), "rule", None)
-    if getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
+    if getattr(rule, "__qualname__", "") != names.LOWER_FUN:
         return None
     captured = inspect.getclosurevars(rule).nonlocals  # type: ignore[arg-type]
     return captured["fun"], captured["multiple_results"]
@@ -86,8 +60,3 @@ def expansion(eqn: Equation) -> Jaxpr | None:
     call = lambda *operands: fun(*operands, **eqn.params)
     flat = call if is_list else lambda *operands: [call(*operands)]
     return jax.make_jaxpr(flat)(*(atom.aval for atom in eqn.invars))
-
-
-def is_status(node: Any) -> bool:
-    """Whether this is an item of an `eqx.Enumeration`, such as a solver's `result`."""
-    return isinstance(node, EnumerationItem)

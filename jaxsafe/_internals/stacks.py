@@ -1,10 +1,11 @@
-"""Read and repair the Python stacks that JAX records on equations.
+"""Python stacks: the running thread's, an exception's, and those that JAX records on equations.
 
-JAX records a stack only as far out as the enclosing trace, so a whole stack is an equation's own
-followed by those of the equations around it. While it replays an equation, to differentiate or
-lower it, JAX stamps that equation's stack on everything made meanwhile. That hides the lines of a
-derivative rule, and leaves a stale call site in any trace that is cached just then.
-`true_traceback` undoes both.
+JAX records a stack only as far out as the enclosing trace, so an equation's whole stack is its own
+followed by those of the equations around it.
+
+To differentiate or lower an equation, JAX *replays* it, and gives every equation made meanwhile the
+replayed one's traceback. That hides the lines of a derivative rule, and leaves a stale call site in
+any trace that is cached just then. `true_traceback` undoes both.
 """
 
 import dataclasses
@@ -12,83 +13,47 @@ import dis
 import functools
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
 from jax._src import source_info_util
 from jax._src.interpreters.partial_eval import TracebackScope
 
+from . import names
+from .files import is_jax, is_machinery, is_own_machinery, is_runner
+
 Traceback = Any
 _Traceback = source_info_util.Traceback
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_JAX = tuple(path + os.sep for module in (jax, jaxlib) for path in module.__path__)
-_OWN_MACHINERY = tuple(
-    _PACKAGE + part
-    for part in ("_internals", "checker", "_guard", "_preview", "repair", "cli", "pytest_plugin")
-)
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-_RULE_RUNNERS = {"_flatten_jvp", "_flatten_fwd", "_flatten_bwd"}
-_CUSTOM_CALLS = {"custom_jvp.__call__", "custom_vjp.__call__"}
-
-# Our hooks sit on the stack while JAX records it; its own messages must not blame them.
-for _path in _OWN_MACHINERY:
-    source_info_util.register_exclusion(_path)
-
-
-def is_jax(file: str) -> bool:
-    return file.startswith(_JAX)
-
-
-@functools.cache
-def is_machinery(file: str) -> bool:
-    """Whether a file belongs to JAX, the standard library or the checker itself."""
-    if file.startswith((*_JAX, *_OWN_MACHINERY, "<frozen ")):
-        return True
-    return file.startswith(_STDLIB) and not is_installed(file)
-
-
-@functools.cache
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to an installed package."""
-    return package_of(file) is not None
-
-
-def package_of(file: str) -> str | None:
-    """The installed package that a file belongs to."""
-    if file.startswith(_PACKAGE):
-        return "jaxsafe"
-    inside = (file.rpartition(part)[2] for part in _INSTALLED if part in file)
-    return next((path.split(os.sep)[0] for path in inside), None)
-
-
-@functools.cache
-def _indexing_role(file: str, function: str) -> str:
-    *_, folder, name = "", *file.split(os.sep)
-    if name in ("indexing.py", "slicing.py", "scatter.py") or folder == "state":
-        return "indexing"
-    if function in ("unstack", "split", "array_split", "_split"):
-        return "indexing"
-    is_library = folder in ("numpy", "scipy", "nn", "random", "control_flow", "sparse", "image")
-    is_library |= name in ("debugging.py", "callback.py", "random.py", "linalg.py")
-    return "algorithm" if is_library and name != "array_methods.py" else "plumbing"
-
 
 DEFINITION = -1
 """The offset of a frame that stands for a function's definition."""
 
 
 class Frame(NamedTuple):
+    """One expression in one function."""
+
     code: CodeType
     offset: int
+
+    @classmethod
+    def from_text(cls, file: str, line: int, function: str) -> "Frame":
+        """A frame of a stack that was printed, as XLA's are."""
+        blank = (lambda: None).__code__
+        name = function.rpartition(".")[2]
+        code = blank.replace(
+            co_filename=file, co_firstlineno=line, co_name=name, co_qualname=function
+        )
+        return cls(code, DEFINITION)
 
     @property
     def file(self) -> str:
         return self.code.co_filename
+
+    @property
+    def line(self) -> int:
+        return self.span[0]
 
     @property
     def span(self) -> tuple[int, int, int, int]:
@@ -98,19 +63,43 @@ class Frame(NamedTuple):
         return _Traceback.code_addr2location(self.code, self.offset)
 
     @property
-    def is_equinox_api(self) -> bool:
-        """Whether this is `error_if` or `filter_jit`, whose insides tell a user nothing."""
-        return self.is_error_if or self.file.endswith(os.path.join("equinox", "_jit.py"))
+    def operation(self) -> tuple[str, int]:
+        """The name and the argument of the bytecode instruction being run."""
+        if self.offset == DEFINITION:
+            return "", 0
+        opcode, argument = self.code.co_code[self.offset : self.offset + 2]
+        return dis.opname[opcode], argument
 
     @property
-    def is_error_if(self) -> bool:
-        return self.file.endswith(os.path.join("equinox", "_errors.py"))
+    def loops(self) -> list[range]:
+        """The bytecode of each Python loop of its function that holds it, outermost first."""
+        return [loop for loop in _loop_ranges(self.code) if self.offset in loop]
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop_ranges(code: CodeType) -> list[range]:
+    ends: dict[int, int] = {}
+    for instruction in dis.get_instructions(code):
+        # An `await` or an exception handler may jump back too, but without interrupts.
+        if "BACKWARD" in instruction.opname and "NO_INTERRUPT" not in instruction.opname:
+            ends[instruction.argval] = instruction.offset
+    return [range(start, end + 1) for start, end in sorted(ends.items())]
+
+
+@functools.lru_cache(maxsize=8192)
+def _indexing_role(file: str, function: str) -> str:
+    *_, folder, name = "", *file.split(os.sep)
+    is_indexing = name in names.INDEXING_FILES or folder == names.REFERENCE_FOLDER
+    if is_indexing or function in names.SPLITTING_FUNCTIONS:
+        return "indexing"
+    is_algorithm = folder in names.ALGORITHMS or name in names.ALGORITHMS
+    return "algorithm" if is_algorithm and name != names.ARRAY_METHODS_FILE else "other"
 
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
     frames: tuple[Frame, ...] = ()
-    """The frames outside the machinery, innermost first."""
+    """The frames of the user and of libraries other than JAX, innermost first."""
     in_rule: int = 0
     """How many of the first frames ran inside a custom derivative rule."""
     jax_frames: tuple[Frame, ...] = ()
@@ -131,57 +120,62 @@ class Stack:
 
     @property
     def is_in_jnp_split(self) -> bool:
-        return self._is_in("_split")
+        return self._is_in(names.JNP_SPLIT)
 
     @property
     def is_breakpoint(self) -> bool:
-        return self._is_in("breakpoint")
+        return self._is_in(jax.debug.breakpoint.__name__)
 
 
 def _is_replay(code: CodeType) -> bool:
-    names = code.co_names
-    stamps = "user_context" in names or "_name_stack_ctx" in names
-    return stamps and code.co_filename.startswith((*_JAX, *_OWN_MACHINERY))
+    file = code.co_filename
+    uses_context = not names.REPLAY_CONTEXTS.isdisjoint(code.co_names)
+    return uses_context and (is_jax(file) or is_own_machinery(file))
 
 
-def _seam() -> Traceback:
+def _runs_rule(function: str) -> bool:
+    return function in (names.JVP_RUNNER, names.FORWARD_RUNNER, names.BACKWARD_RUNNER)
+
+
+def _separator() -> Traceback:
     return _Traceback.get_traceback()
 
 
 with TracebackScope():
-    _SEAM = _seam()
+    _SEPARATOR = _separator()
+    """A traceback of one frame, which marks where a live stack ends and a replayed one begins."""
 
 
-def true_traceback(stamped: Traceback) -> Traceback:
-    """The stack to record now, given the one that a replay wants to stamp."""
+def true_traceback(replayed: Traceback) -> Traceback:
+    """The traceback to record on an equation made now, while JAX replays another."""
     live = _Traceback.get_traceback()
     ran_python = rule_is_root = False
     for code in live.raw_frames()[0]:
         if not is_machinery(code.co_filename):
             ran_python, rule_is_root = True, False
         elif _is_replay(code):
-            return live + _SEAM + stamped if ran_python else stamped
-        elif code.co_name in _RULE_RUNNERS:
+            return live + _SEPARATOR + replayed if ran_python else replayed
+        elif _runs_rule(code.co_name):
             rule_is_root = True
     # A trace began after the replay. A rule's belongs to that one call; any other may be cached.
-    return live + _SEAM + stamped if rule_is_root else live
+    return live + _SEPARATOR + replayed if rule_is_root else live
 
 
-def _raw_frames(traceback: Traceback) -> Iterator[Frame]:
+def _recorded_frames(traceback: Traceback) -> Iterator[Frame]:
     """A traceback's frames, less those that led to a replay rather than to the equation."""
     codes, offsets = traceback.raw_frames()
-    seams = sum(code is _seam.__code__ for code in codes)
+    separators = sum(code is _separator.__code__ for code in codes)
     skipping = False
     for code, offset in zip(codes, offsets):
-        if code is _seam.__code__:
-            seams, skipping = seams - 1, False
-        elif seams and _is_replay(code):
+        if code is _separator.__code__:
+            separators, skipping = separators - 1, False
+        elif separators and _is_replay(code):
             skipping = True
         elif not skipping:
             yield Frame(code, offset)
 
 
-def _steady(frame: Frame) -> Frame:
+def _normalised(frame: Frame) -> Frame:
     """Before Python 3.13, the offset of one call moves as the interpreter specialises it."""
     if sys.version_info >= (3, 13):
         return frame
@@ -192,7 +186,8 @@ def _steady(frame: Frame) -> Frame:
     return Frame(frame.code, offset)
 
 
-def _summarise(raw: Iterable[Frame]) -> Stack:
+def stack_of(raw: Iterable[Frame]) -> Stack:
+    """Sort frames, innermost first, into a `Stack`. It ends at the command or pytest."""
     frames: list[Frame] = []
     jax_frames: list[Frame] = []
     in_rule = 0
@@ -200,38 +195,67 @@ def _summarise(raw: Iterable[Frame]) -> Stack:
     machinery: list[str] = []
     for frame in raw:
         name = frame.code.co_qualname
+        if is_runner(frame.file):
+            break
         if not is_machinery(frame.file):
-            frames.append(_steady(frame))
+            frames.append(_normalised(frame))
             if machinery:
                 last_called, machinery = machinery[-1], []
             continue
         if not frames:
-            jax_frames.append(_steady(frame))
-        if name in _RULE_RUNNERS and not in_rule:
+            jax_frames.append(_normalised(frame))
+        if _runs_rule(name) and not in_rule:
             # A rule that calls its own function again only repeats the forward pass.
-            calls_itself = not _CUSTOM_CALLS.isdisjoint([last_called, *machinery])
-            repeats_forward = name != "_flatten_bwd" and calls_itself
+            calls_itself = not names.CUSTOM_CALLS.isdisjoint([last_called, *machinery])
+            repeats_forward = name != names.BACKWARD_RUNNER and calls_itself
             in_rule = 0 if repeats_forward else len(frames)
-        if not name.startswith("api_boundary"):
+        if not name.startswith(names.API_BOUNDARY):
             machinery.append(name)
     return Stack(tuple(frames), in_rule, tuple(jax_frames))
 
 
 def read_stack(tracebacks: Iterable[Traceback]) -> Stack:
     """Join recorded tracebacks, innermost first, into one stack."""
-    return _summarise(f for traceback in tracebacks if traceback for f in _raw_frames(traceback))
+    return stack_of(f for traceback in tracebacks if traceback for f in _recorded_frames(traceback))
 
 
-def _live_frames() -> Iterator[Frame]:
-    """The running thread's frames, innermost first."""
+class CallPath:
+    """Every frame of a running thread, innermost first.
+
+    Equal paths are one object, so what is derived from a path can be cached by its identity.
+    """
+
+    def __init__(self, frames: tuple[Frame, ...]):
+        self.frames = frames
+        self.stack = stack_of(frames)
+
+
+_paths: dict[tuple[int, ...], CallPath] = {}
+_PATHS_KEPT = 4096
+
+
+def call_path() -> CallPath:
+    """The caller's path. It runs at every step of a watched loop, and takes a few microseconds."""
+    # Hashing a code object is slow. The cached path keeps it alive, so its id is not used again.
+    parts: list[int] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        yield Frame(frame.f_code, frame.f_lasti)
+        parts += id(frame.f_code), frame.f_lasti
         frame = frame.f_back
+    key = tuple(parts)
+    if (path := _paths.get(key)) is None:
+        frames, frame = [], sys._getframe(1)
+        while frame is not None:
+            frames.append(Frame(frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        if len(_paths) >= _PATHS_KEPT:
+            _paths.clear()
+        path = _paths[key] = CallPath(tuple(frames))
+    return path
 
 
 def live_stack() -> Stack:
-    return _summarise(_live_frames())
+    return call_path().stack
 
 
 def _exception_frames(traceback: TracebackType | None) -> list[Frame]:
@@ -248,9 +272,9 @@ def is_from_replay(error: BaseException) -> bool:
     return source_info_util.has_user_context(error)
 
 
-def note_replay(error: BaseException, stamped: Traceback) -> None:
+def note_replay(error: BaseException, replayed: Traceback) -> None:
     """Record on an exception the stack of an equation whose replay it has ended."""
-    vars(error).setdefault("_jaxsafe_replays", []).append(stamped)
+    vars(error).setdefault("_jaxsafe_replays", []).append(replayed)
 
 
 def exception_stack(error: BaseException) -> Stack:

@@ -1,4 +1,4 @@
-"""Watch JAX as it traces."""
+"""Trace for inspection, and ask what JAX is tracing."""
 
 import contextlib
 import contextvars
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core, source_info_util
+from jax._src import config, core, pjit, source_info_util
 from jax._src.interpreters import partial_eval
 
-from .patches import Patches
+from . import names, patches
 from .stacks import Traceback, note_replay, true_traceback
 
 
@@ -25,29 +25,40 @@ class Binding(NamedTuple):
 
 Observer = Callable[[Binding], None]
 
-# Part of the key of each of JAX's caches, so that a watched trace never reuses one whose stacks
-# were not repaired, and so that a lowering made for inspection is never run.
-purpose = jax.make_user_context(None)
+CHECKING, LOWERING, PREVIEWING = "checking", "lowering", "previewing"
+
+# An inspection needs caches of its own: it must not reuse a trace whose stacks were not repaired,
+# and what it lowers must never run. JAX has a context for giving `jit` another dispatch cache, and
+# that context is in the key of all its caches. A new context would invalidate the user's entries.
+_dispatch_cache = config.jax_jit_cpp_cache_obj
+_CACHES = {why: pjit.make_jit_cpp_cache(256) for why in (CHECKING, LOWERING, PREVIEWING)}
+_PURPOSES = {id(cache): why for why, cache in _CACHES.items()}
 
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar(
     "jaxsafe_observer", default=None
 )
 _locating = contextvars.ContextVar("jaxsafe_locating", default=False)
-patches = Patches()
 
 
-@patches.wrap(source_info_util, "current")
-def _repair_stacks(original: Callable[[], Any]) -> Callable[[], Any]:
+def purpose() -> str | None:
+    """What jaxsafe is inspecting a program for in this thread, if it is."""
+    return _PURPOSES.get(id(_dispatch_cache.value))
+
+
+@patches.wrap("jax._src.source_info_util", "current")
+def repair_stacks(original: Callable[[], Any]) -> Callable[[], Any]:
+    """It acts in every thread, and changes only the source locations of new equations."""
+
     def current() -> Any:
         info = source_info_util._source_info_context.context
-        if info.traceback and purpose.value is not None:
+        if info.traceback:
             return info.replace(traceback=true_traceback(info.traceback))
         return original()
 
     return current
 
 
-@patches.wrap(source_info_util.UserContextManager, "__exit__")
+@patches.wrap("jax._src.source_info_util:UserContextManager", "__exit__")
 def _locate_failures(original: Callable[..., Any]) -> Callable[..., Any]:
     def __exit__(replay: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
         if error is not None and _locating.get():
@@ -57,7 +68,7 @@ def _locate_failures(original: Callable[..., Any]) -> Callable[..., Any]:
     return __exit__
 
 
-@patches.wrap(partial_eval.DynamicJaxprTrace, "process_primitive")
+@patches.wrap("jax._src.interpreters.partial_eval:DynamicJaxprTrace", "process_primitive")
 def _observe_bindings(original: Callable[..., Any]) -> Callable[..., Any]:
     def process_primitive(trace: Any, primitive: Any, operands: Any, params: Any) -> Any:
         if observer := _observer.get():
@@ -68,12 +79,17 @@ def _observe_bindings(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def watched(why: str, observer: Observer | None = None) -> Iterator[None]:
+def inspecting(why: str, observer: Observer | None = None) -> Iterator[None]:
     """Trace with true stacks, in caches of their own, showing `observer` each primitive."""
     token = _observer.set(observer)
     try:
-        # Libraries such as diffrax make small arrays eagerly while they are traced or lowered.
-        with patches.applied(), purpose(why), jax.transfer_guard("allow"), jax.disable_jit(False):
+        with (
+            patches.applied(repair_stacks, _locate_failures, _observe_bindings),
+            _dispatch_cache(_CACHES[why]),
+            # Libraries such as diffrax make small arrays eagerly while they are traced or lowered.
+            jax.transfer_guard("allow"),
+            jax.disable_jit(False),
+        ):
             yield
     finally:
         _observer.reset(token)
@@ -101,7 +117,7 @@ def is_staging() -> bool:
 
 
 def is_transposing() -> bool:
-    return "transpose" in transforms(source_info_util.current_name_stack())
+    return names.TRANSPOSE in transforms(source_info_util.current_name_stack())
 
 
 def is_jit_disabled() -> bool:
@@ -134,11 +150,6 @@ _READS_OF_A_TRACER = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-_UNTYPED_READS = re.compile(
-    r"Tracer\.__format__|'block_until_ready' method is not available on traced"
-    r"|(Shapes must be 1D sequences|[Ss]lice \w+ must (be|have) static).*(Tracer|Traced)",
-    re.DOTALL,
-)
 
 
 def read_of_a_tracer(error: BaseException) -> BaseException | None:
@@ -151,7 +162,7 @@ def read_of_a_tracer(error: BaseException) -> BaseException | None:
         if isinstance(candidate, _READS_OF_A_TRACER):
             return candidate
     is_untyped = isinstance(error, TypeError | IndexError | AttributeError)
-    return error if is_untyped and _UNTYPED_READS.search(str(error)) else None
+    return error if is_untyped and re.search(names.UNTYPED_READS, str(error), re.S) else None
 
 
 def needs_absent_library(error: BaseException) -> bool:

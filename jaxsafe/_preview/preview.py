@@ -6,12 +6,12 @@ from typing import Any
 
 from .._internals.jaxprs import Jaxpr
 from .._internals.lowering import stablehlo_for_cuda
-from ..checker import trace
-from ..checker.check import Wrt, wrt_positions
-from ..checker.findings import merge
-from ..checker.locate import fallback_place
+from .._program.locate import fallback_place
+from .._program.passes import Wrt, name_of
+from ..checker.collector import Collector
 from ..checker.options import Options
-from ..checker.passes import Stopped, name_of, tracing_pass
+from ..checker.passes import Stopped, limited_passes
+from ..checker.thresholds import Thresholds
 from ..report import Report, UnsafeError
 from ..report.preview import PassPreview, Preview
 from .cards import card_for
@@ -19,38 +19,51 @@ from .compiler import compile_for, require_compiler
 from .waits import waits
 
 
-def _traced(fn: Callable[..., Any], args: tuple[Any, ...], wrt: Wrt) -> list[Jaxpr]:
-    positions, options = wrt_positions(wrt, len(args)), Options.validated("cuda", (), None)
-    args = tuple(trace.with_floats_traced(a) if i in positions else a for i, a in enumerate(args))
+def _traced(
+    fn: Callable[..., Any], args: tuple[Any, ...], wrt: Wrt, options: Options
+) -> list[Jaxpr]:
+    collector = Collector(options, fallback_place(fn))
+    passes = limited_passes(fn, args, {}, wrt, collector)
     try:
-        with tracing_pass(options, options.thresholds.max_equations):
-            call = trace.trace_call(fn, args, {})
-        chosen = trace.differentiable_inputs(args, positions)
-        if not chosen or not trace.has_floating_result(call.jaxpr):
-            return [call.jaxpr]
-        with tracing_pass(options, trace.GRADIENT_GROWTH * options.thresholds.max_equations):
-            try:
-                return [call.jaxpr, trace.trace_gradient(call, chosen)]
-            except Exception as error:
-                error.add_note("Pass wrt=None to preview the forward pass alone.")
-                raise
+        forward = passes.forward.jaxpr
+        if not passes.is_differentiable:
+            return [forward]
+        try:
+            # As cotangents, the results take no memory of their own, and XLA cannot fold them away.
+            return [forward, passes.gradient(seed=lambda results: results).jaxpr]
+        except Exception as error:
+            error.add_note("Pass wrt=None to preview the forward pass alone.")
+            raise
     except Stopped as stopped:
-        findings = merge([stopped.fault], [], fallback_place(fn))
-        raise UnsafeError(Report(tuple(findings), name_of(fn))) from None
+        collector.add(stopped.fault)
+        raise UnsafeError(Report(collector.findings(), name_of(fn))) from None
 
 
 def preview(
-    fn: Callable[..., Any], /, *args: Any, gpu: str | os.PathLike[str] = "h100", wrt: Wrt = 0
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    gpu: str | os.PathLike[str] = "h100",
+    wrt: Wrt = 0,
+    thresholds: Thresholds | None = None,
 ) -> Preview:
     """Compile `fn(*args)` and its gradient with XLA's GPU compiler, which needs no GPU.
 
     The figures are the compiler's, with autotuning off; they are not timings. Nothing is run.
+
+    ```python
+    import contextlib
+
+    with contextlib.suppress(jaxsafe.PreviewError):  # it needs the cuda13 extra
+        assert jaxsafe.preview(jnp.sin, jax.ShapeDtypeStruct((1024,), "float32")).fits
+    ```
 
     Args:
         fn: As for `check`.
         *args: As for `check`; `jax.ShapeDtypeStruct`s will do. They must be for one device.
         gpu: `"h100"`, `"a100"`, `"a100-40gb"`, or XLA's description of a card, as text or a path.
         wrt: As for `check`.
+        thresholds: As for `check`. They limit how much is traced.
 
     Returns:
         For each pass, its memory, its kernels and the places where the host waits.
@@ -58,12 +71,23 @@ def preview(
     Raises:
         PreviewError: If the `cuda13` extra is missing, or XLA cannot compile the program.
         UnsafeError: If the function cannot be traced, as when it reads a traced value.
+        ValueError: If the card is unknown, or the program is sharded.
     """
     if not callable(fn):
         raise TypeError(f"preview takes a function and its arguments, but got {fn!r:.80} first.")
+    return preview_with(fn, args, gpu, wrt, Options.validated("cuda", (), thresholds))
+
+
+def preview_with(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    gpu: str | os.PathLike[str],
+    wrt: Wrt,
+    options: Options,
+) -> Preview:
     card = card_for(gpu)
     require_compiler()
-    modules, devices = zip(*map(stablehlo_for_cuda, _traced(fn, args, wrt)))
+    modules, devices = zip(*map(stablehlo_for_cuda, _traced(fn, args, wrt, options)))
     if max(devices) > 1:
         raise ValueError(
             f"preview compiles for one card, but this program is sharded over {max(devices)}. "

@@ -5,12 +5,17 @@ conditional, unless it has put them in a CUDA graph. A callback blocks to fetch 
 """
 
 import dataclasses
+from collections.abc import Iterator
 
-from .._internals.hlo import Instruction, SourceFrame
-from .._internals.stacks import is_installed, is_machinery
-from ..checker.locate import Place, source_at
+from .._internals.hlo import Instruction
+from .._internals.stacks import Frame, stack_of
+from .._program.locate import Place
+from ..checker.collector import Collector
+from ..checker.options import Options
+from ..checker.rule import Fault
 from ..checker.rules import device_wait, host_callback
-from ..report import Finding, Location
+from ..report import Finding
+from ..report.finding import identity
 from .compiler import Compiled
 
 _WAITS = {
@@ -27,50 +32,37 @@ def _kind(instruction: Instruction, in_graphs: set[str]) -> str | None:
     return instruction.opcode if decides and instruction.name not in in_graphs else None
 
 
-def _finding(kind: str, stack: list[SourceFrame], fallback: Place) -> Finding:
-    frames = [frame for frame in stack if not is_machinery(frame.file)]
-    users = (f for f in frames if not is_installed(f.file) and f.file != "<string>")
-    place = Place(*next(users, fallback[:3]))
-    library = [Location("library", *f) for f in frames[:1] if is_installed(f.file)]
-    rule, what, hint = _WAITS[kind]
-    return Finding(
-        rule=rule.name,
-        severity=rule.severity,
-        phase="forward",
-        file=place.file,
-        line=place.line,
-        message=f"the host waits {what}",
-        hint=hint,
-        why=rule.why,
-        count=0,
-        function=place.function.replace(".<locals>", ""),
-        source=source_at(place)[0],
-        related=tuple(library),
-    )
+def _faults(compiled: Compiled) -> Iterator[Fault]:
+    for instruction, around in compiled.module.walk():
+        if (kind := _kind(instruction, compiled.in_graphs)) is None:
+            continue
+        # What XLA makes for itself has no stack, but the loop around it may.
+        printed = (f for i in (instruction, *around[::-1]) for f in compiled.module.stack(i))
+        holders = {outer.opcode for outer in around}
+        runs = "only in one branch" if "conditional" in holders else "once"
+        rule, what, hint = _WAITS[kind]
+        yield Fault(
+            rule=rule,
+            message=f"the host waits {what}",
+            hint=hint,
+            stack=stack_of(Frame.from_text(*frame) for frame in printed),
+            kind=kind,
+            runs="per loop step" if "while" in {kind, *holders} else runs,
+        )
 
 
 def waits(
     compiled: Compiled, fallback: Place, forward: tuple[Finding, ...] | None
 ) -> list[Finding]:
     """One finding per kind and line. Give a gradient's `forward` waits, to tell its own apart."""
-    identity = lambda finding: (finding.message, finding.file, finding.line)
-    found: dict[tuple[str, str, int], Finding] = {}
-    for instruction, around in compiled.module.walk():
-        if (kind := _kind(instruction, compiled.in_graphs)) is None:
-            continue
-        # What XLA makes for itself has no stack, but the loop around it may.
-        stacks = (compiled.module.stack(i) for i in (instruction, *around[::-1]))
-        finding = _finding(kind, [frame for stack in stacks for frame in stack], fallback)
-        finding = found.get(identity(finding), finding)
-        holders = {outer.opcode for outer in around} | ({"while"} & {kind})
-        frequency = "only in one branch" if "conditional" in holders else "once"
-        if "while" in holders or finding.frequency == "per loop step":
-            frequency = "per loop step"
-        is_new = forward is not None and identity(finding) not in map(identity, forward)
-        found[identity(finding)] = dataclasses.replace(
-            finding,
-            count=finding.count + 1,
-            frequency=frequency,
-            phase="backward" if is_new else "forward",
-        )
-    return list(found.values())
+    # Waits are a measurement and fail nothing, so no exemption takes one off the list.
+    collector = Collector(Options.validated("cuda", (), None), fallback, may_suppress=False)
+    for fault in _faults(compiled):
+        collector.add(fault, "forward")
+    if forward is None:
+        return list(collector.findings())
+    known = set(map(identity, forward))
+    return [
+        finding if identity(finding) in known else dataclasses.replace(finding, phase="backward")
+        for finding in collector.findings()
+    ]

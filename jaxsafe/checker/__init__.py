@@ -1,1 +1,1 @@
-"""Trace a function and its gradient, walk the result, and apply the rules."""
+"""The options, the rules, and the collector that turns their faults into findings."""

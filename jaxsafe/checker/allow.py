@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from .rules import EXEMPTABLE, exemptions
+from .rules import exemptable, exemptions
 
 _SCOPE = "jaxsafe.allow:"
 _ESCAPED = "_jaxsafe_allowed"
@@ -28,14 +28,25 @@ def allow(*rules: str) -> "contextlib._GeneratorContextManager[None]":
 
     assert jaxsafe.check(step, jnp.ones(3)).ok
     ```
+
+    Args:
+        *rules: The names of rules. `unchecked` cannot be among them.
+
+    Returns:
+        A context manager, which is also a decorator.
+
+    Raises:
+        ValueError: If a name is unknown, or is `"unchecked"`.
+        TypeError: If it is used as a decorator without its parentheses.
     """
     if len(rules) == 1 and callable(rules[0]):
         raise TypeError("allow needs its parentheses as a decorator: write @jaxsafe.allow().")
-    return region(exemptions(rules) or EXEMPTABLE)
+    return region(exemptions(rules) or exemptable())
 
 
 @contextlib.contextmanager
 def region(rules: frozenset[str]) -> Iterator[None]:
+    """Mark all that can leave a block: its equations, its eager faults and its exception."""
     # The named scope stays on the equations, through caches and transformations.
     scope = jax.named_scope(_SCOPE + ",".join(sorted(rules))) if rules else contextlib.nullcontext()
     token = allowed_now.set(allowed_now.get() | rules)

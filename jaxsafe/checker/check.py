@@ -1,22 +1,18 @@
 """`check` and `assert_safe`."""
 
-import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._internals.tracing import locating_failures
+from .._program.locate import Place, fallback_place
+from .._program.passes import Passes, Wrt, name_of
 from ..report import Report, UnsafeError
-from . import trace
-from .allow import allowed_now
-from .findings import examine, merge
-from .locate import fallback_place
+from .collector import Collector
+from .examine import examine
 from .options import Options
-from .passes import Stopped, name_of, tracing_pass
-from .rule import Fault
+from .passes import Stopped, limited_passes
 from .rules import scalar_indexing, unchecked
 from .thresholds import Thresholds
-
-Wrt = int | Sequence[int] | None
 
 
 def check(
@@ -44,54 +40,66 @@ def check(
             `None` to examine only the forward pass.
         platform: `"cuda"`, `"rocm"`, `"tpu"` or `"cpu"`.
         ignore: The names of rules not to apply.
-        thresholds: The sizes at which the rules speak.
+        thresholds: The smallest sizes that each rule reports.
 
     Returns:
         The report. An exception that `fn` itself raises is passed on.
+
+    Raises:
+        TypeError: If `fn` is not callable, or an option has the wrong type.
+        ValueError: If the platform or a rule is unknown, or `wrt` is out of range.
     """
     if not callable(fn):
         raise TypeError(f"check takes a function and then its arguments, but got {fn!r:.80} first.")
-    options = Options.validated(platform, ignore, thresholds).also_ignoring(allowed_now.get())
-    positions = wrt_positions(wrt, len(args))
-    args = tuple(trace.with_floats_traced(a) if i in positions else a for i, a in enumerate(args))
+    options = Options.validated(platform, ignore, thresholds)
+    return check_with(fn, args, wrt, options, fallback_place(fn))
 
-    def report(forward: list[Fault], gradient: list[Fault], passes: str, *notes: str) -> Report:
-        findings = merge(forward, gradient, fallback_place(fn))
-        return Report(tuple(findings), f"{name_of(fn)} ({passes}, for {platform})", notes)
 
-    limit = options.thresholds.max_equations
+def check_with(
+    fn: Callable[..., Any], args: tuple[Any, ...], wrt: Wrt, options: Options, fallback: Place
+) -> Report:
+    collector = Collector(options, fallback)
+    examined, *notes = examine_passes(limited_passes(fn, args, {}, wrt, collector), wrt, collector)
+    subject = f"{name_of(fn)} ({examined}, for {options.platform})"
+    return Report(collector.findings(), subject, tuple(notes))
+
+
+def examine_passes(passes: Passes, wrt: Wrt, collector: Collector) -> tuple[str, ...]:
+    """Collect the faults of each pass. Returns which were examined, and why the others were not."""
+    options = collector.options
     try:
-        with tracing_pass(options, limit):
-            call = trace.trace_call(fn, args, {})
+        forward = passes.forward
     except Stopped as stopped:
+        collector.add(stopped.fault)
         note = "Tracing stopped at the line above; the rest and the gradient were not examined."
-        return report([stopped.fault], [], "part of the forward pass", note)
-    forward = examine(call.jaxpr, options)
+        return "part of the forward pass", note
+    collector.extend(examine(forward.jaxpr, options))
 
     if wrt is None:
-        return report(forward, [], "forward only")
-    chosen = trace.differentiable_inputs(args, positions)
-    if not chosen or not trace.has_floating_result(call.jaxpr):
-        lacking = "the result" if chosen else f"the arguments at wrt={wrt}"
+        return ("forward only",)
+    if not passes.is_differentiable:
+        lacking = "the result" if passes.chosen else f"the arguments at wrt={wrt}"
         note = f"There is nothing to differentiate: no floating-point array is in {lacking}."
-        return report(forward, [], "forward only", note)
-    walked = sum(fault.count for fault in forward if fault.rule is scalar_indexing.RULE)
-    if walked >= options.thresholds.max_differentiated_elements:
-        note = (
-            f"The gradient was not examined: with {walked:,} single elements it is slow to trace. "
-            "Repair the scalar indexing first, or raise max_differentiated_elements."
+        return "forward only", note
+    elements = sum(f.count for f in collector.findings() if f.rule == scalar_indexing.RULE.name)
+    if elements >= options.thresholds.max_differentiated_elements:
+        return "forward only", (
+            f"The gradient was not examined: with {elements:,} single elements it is slow to "
+            "trace. Repair the scalar indexing first, or raise max_differentiated_elements."
         )
-        return report(forward, [], "forward only", note)
 
     try:
-        with locating_failures(), tracing_pass(options, trace.GRADIENT_GROWTH * limit):
-            gradient = trace.trace_gradient(call, chosen)
+        with locating_failures():
+            gradient = passes.gradient()
     except Stopped as stopped:
+        collector.add(stopped.fault, in_gradient=True)
         note = "Tracing the gradient stopped; the rest of it was not examined."
-        return report(forward, [stopped.fault], "forward and part of the gradient", note)
+        return "forward and part of the gradient", note
     except Exception as error:
-        return report(forward, [unchecked.no_gradient(error)], "forward only")
-    return report(forward, examine(gradient, options), "forward and gradient")
+        collector.add(unchecked.no_gradient(error), in_gradient=True)
+        return ("forward only",)
+    collector.extend(examine(gradient.jaxpr, options), in_gradient=True)
+    return ("forward and gradient",)
 
 
 def assert_safe(
@@ -103,26 +111,23 @@ def assert_safe(
     ignore: str | Iterable[str] = (),
     thresholds: Thresholds | None = None,
 ) -> Report:
-    """As `check`, but raise `UnsafeError` if the report has an error."""
+    """As `check`, but raise if the report has an error. It suits a test.
+
+    ```python
+    jaxsafe.assert_safe(lambda x: jnp.sum(x * x), jnp.ones(100))
+    ```
+
+    Args:
+        fn: As for `check`, like all the other arguments.
+
+    Returns:
+        The report, which may hold warnings and notes.
+
+    Raises:
+        UnsafeError: If a finding is an error. Its `report` is the whole report.
+    """
     __tracebackhide__ = True
     report = check(fn, *args, wrt=wrt, platform=platform, ignore=ignore, thresholds=thresholds)
     if not report.ok:
         raise UnsafeError(report)
     return report
-
-
-def wrt_positions(wrt: Wrt, count: int) -> tuple[int, ...]:
-    if wrt is None or (count == 0 and wrt == 0):
-        return ()
-    positions = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,)
-    valid = []
-    for position in positions:
-        if isinstance(position, bool) or not isinstance(position, numbers.Integral):
-            raise TypeError(f"wrt must be an index, a tuple of indices or None, not {wrt!r}.")
-        if not -count <= int(position) < count:
-            raise ValueError(
-                f"wrt={wrt!r} is out of range for {count} argument{'s' * (count != 1)}. "
-                "Pass the position of one of them, or None for the forward pass alone."
-            )
-        valid.append(int(position) % count)
-    return tuple(valid)

@@ -8,15 +8,16 @@ from typing import Any, ParamSpec, TypeVar, overload
 import equinox as eqx
 
 from .._internals import tracing
+from .._program.locate import fallback_place
+from .._program.passes import name_of
 from ..report import Report, UnsafeError
-from ..report.report import warn
 from .allow import allowed_now, region
-from .findings import examine, merge
-from .locate import fallback_place
+from .collector import Collector
+from .enforce import enforce
+from .examine import examine
 from .options import Options
-from .passes import CHECKING, Stopped, name_of, tracing_pass
+from .passes import Stopped, limited_passes
 from .thresholds import Thresholds
-from .trace import trace_call
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,22 +45,18 @@ class _Checked(eqx.Module):
         __tracebackhide__ = True
         fn, options = self.fn, self.options
         # An enclosing check examines this too; and with jit disabled there is no program.
-        if tracing.purpose.value == CHECKING or tracing.is_jit_disabled():
+        if tracing.purpose() == tracing.CHECKING or tracing.is_jit_disabled():
             with region(options.ignore):
                 return fn(*args, **kwargs)
+        collector = Collector(options, fallback_place(fn))
+        subject = f"{name_of(fn)} (for {options.platform})"
         try:
-            with tracing_pass(options, options.thresholds.max_equations):
-                call = trace_call(fn, args, kwargs)
+            call = limited_passes(fn, args, kwargs, None, collector).forward
         except Stopped as stopped:
-            faults = [stopped.fault]
-        else:
-            faults = examine(call.jaxpr, options)
-        findings = merge(faults, [], fallback_place(fn))
-        report = Report(tuple(findings), f"{name_of(fn)} (for {options.platform})")
-        if not report.ok:
-            raise UnsafeError(report)
-        for finding in report.warnings:
-            warn(finding)
+            collector.add(stopped.fault)
+            raise UnsafeError(Report(collector.findings(), subject)) from None
+        collector.extend(examine(call.jaxpr, options))
+        enforce(collector.groups(), subject, may_raise=True)
         with region(options.ignore):
             return call.run()
 
@@ -141,8 +138,15 @@ def jit(
         fn: The function to compile. Leave it out to get a decorator.
         platform: The platform to examine the program for, whichever it runs on.
         ignore: The names of rules not to apply.
-        thresholds: The sizes at which the rules speak.
+        thresholds: The smallest sizes that each rule reports.
         **jit_options: Passed to `eqx.filter_jit`, such as `donate`.
+
+    Returns:
+        The compiled function. Calling it, or its `lower`, raises `UnsafeError` for an error.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If the platform or a rule is unknown.
     """
     options = Options.validated(platform, ignore, thresholds)
     if fn is None:

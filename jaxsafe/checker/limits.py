@@ -7,11 +7,10 @@ from collections.abc import Hashable
 
 import jax
 
-from .._internals import tracing
+from .._internals import names, tracing
 from .._internals.stacks import read_stack
-from .allow import allowed_in, allowed_now
-from .elements import READS, WRITES, element_access
-from .options import Options
+from .._program.elements import READS, WRITES, element_access
+from .collector import Collector
 from .rule import Fault
 from .rules import scalar_indexing, unchecked
 
@@ -24,14 +23,12 @@ class LimitReached(BaseException):
 
 
 class Limits:
-    """An observer of one trace."""
+    """An observer of one trace, which counts its equations and the elements that it indexes."""
 
-    def __init__(self, options: Options, max_equations: int):
-        self._max_equations = max_equations
-        self._max_elements = max(
-            options.thresholds.max_elements, options.thresholds.scalar_elements
-        )
-        self._ignore = options.ignore
+    def __init__(self, collector: Collector, max_equations: int):
+        thresholds = collector.options.thresholds
+        self._collector, self._max_equations = collector, max_equations
+        self._max_elements = max(thresholds.max_elements, thresholds.scalar_elements)
         self._visited: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
 
     def __call__(self, binding: tracing.Binding) -> None:
@@ -53,9 +50,9 @@ class Limits:
         name, params = binding.name, binding.params
         traceback, name_stack = tracing.written_at()
         avals = [jax.typeof(operand) for operand in binding.operands]
-        access = element_access(name, avals, params, tracing.transforms(name_stack).count("vmap"))
-        exempt = self._ignore | allowed_now.get() | allowed_in(tracing.scopes(name_stack))
-        if traceback is None or access is None or scalar_indexing.RULE.name in exempt:
+        vmaps = tracing.transforms(name_stack).count(names.VMAP)
+        access = element_access(name, avals, params, vmaps)
+        if traceback is None or access is None:
             return
         stack = read_stack([traceback])
         if not stack.is_indexing:
@@ -66,4 +63,7 @@ class Limits:
         if count >= self._max_elements:
             fault = scalar_indexing.fault(name, access.shape, count, stack=stack)
             limit = f"; tracing stopped at the limit of {self._max_elements:,} elements"
-            raise LimitReached(dataclasses.replace(fault, message=fault.message + limit))
+            scopes = tuple(tracing.scopes(name_stack))
+            fault = dataclasses.replace(fault, message=fault.message + limit, scopes=scopes)
+            if not self._collector.suppresses(fault):
+                raise LimitReached(fault)

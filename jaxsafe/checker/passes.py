@@ -1,16 +1,19 @@
-"""Run one pass of tracing, and turn the ways in which it can stop into faults."""
+"""Trace a function's passes within the limits, and turn each way of stopping into a fault."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from .._internals import tracing
+from .._internals import canaries, tracing
+from .._program.passes import Passes, Wrt
 from .allow import allowed_at
+from .collector import Collector
 from .limits import LimitReached, Limits
-from .options import Options
 from .rule import Fault
 from .rules import host_sync, unchecked
 
-CHECKING = "checking"
+GRADIENT_GROWTH = 5
+"""How many times the equations of a function its gradient may have."""
 
 
 class Stopped(Exception):
@@ -20,24 +23,32 @@ class Stopped(Exception):
         self.fault = fault
 
 
-@contextlib.contextmanager
-def tracing_pass(options: Options, max_equations: int) -> Iterator[None]:
-    """Any exception but `Stopped` is the traced code's own."""
-    try:
-        with tracing.watched(CHECKING, Limits(options, max_equations)):
-            yield
-    except LimitReached as limit:
-        raise Stopped(limit.fault) from None
-    except Exception as error:
-        if tracing.needs_absent_library(error):
-            raise Stopped(unchecked.absent_library(error)) from None
-        fault = host_sync.from_exception(error)
-        if fault is None:
-            raise
-        is_exempt = fault.rule.name in options.ignore | allowed_at(error)
-        raise Stopped(unchecked.cut_short(fault) if is_exempt else fault) from None
+def limited_passes(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    wrt: Wrt,
+    collector: Collector,
+) -> Passes:
+    """Passes that raise `Stopped` at a fault. Any other exception is the traced code's own."""
 
+    @contextlib.contextmanager
+    def around(is_gradient: bool) -> Iterator[None]:
+        most = collector.options.thresholds.max_equations * (GRADIENT_GROWTH if is_gradient else 1)
+        try:
+            with tracing.inspecting(tracing.CHECKING, Limits(collector, most)):
+                yield
+        except LimitReached as limit:
+            raise Stopped(limit.fault) from None
+        except Exception as error:
+            if tracing.needs_absent_library(error):
+                raise Stopped(unchecked.absent_library(error)) from None
+            fault = host_sync.from_exception(error, allowed_at(error))
+            if fault is None:
+                raise
+            is_exempt = collector.suppresses(fault)
+            raise Stopped(unchecked.cut_short(fault) if is_exempt else fault) from None
 
-def name_of(fn: object) -> str:
-    named = getattr(fn, "func", fn)  # functools.partial
-    return getattr(named, "__name__", type(named).__name__)
+    passes = Passes(fn, args, kwargs, wrt, around)
+    collector.extend(map(unchecked.blind, canaries.blind_spots(canaries.CHECKING)))
+    return passes

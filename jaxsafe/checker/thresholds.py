@@ -3,7 +3,12 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Thresholds:
-    """The sizes at which the rules speak, and the limits past which tracing is refused.
+    """The smallest sizes that each rule reports, and the limits past which tracing is refused.
+
+    ```python
+    lenient = jaxsafe.Thresholds(scalar_elements=64)
+    assert jaxsafe.check(lambda x: sum(x), jnp.ones(32), thresholds=lenient).ok
+    ```
 
     Attributes:
         scalar_elements: `scalar-indexing` reports an expression that visits this many elements.
@@ -15,9 +20,20 @@ class Thresholds:
         recompiled_shapes: `recompile` reports an argument that has had this many shapes,
         recompiled_values: or this many static values.
         max_elements: Tracing stops once one expression has visited this many elements.
-        max_differentiated_elements: The gradient of a walk over this many elements is not traced.
+        max_differentiated_elements: The gradient is not traced once `scalar-indexing` has
+            reported this many elements.
         max_equations: Tracing stops once one function has this many equations, or its gradient
             five times as many.
+        stalled_steps: In a profile, `host-sync` reports a line that stalls this many steps.
+        profiled_elements: In a profile, eager `scalar-indexing` of fewer elements is a note.
+        eager_operations: `eager-dispatch` needs a line to launch this many operations at a time,
+        eager_repeats: and to do so this many times.
+        upload_bytes: `host-upload` needs a call to upload this many bytes again,
+        copy_bytes: and `buffer-copy` needs it to copy this many,
+        repeated_calls: both on this many calls.
+
+    Raises:
+        ValueError: If one is not a positive integer.
     """
 
     scalar_elements: int = 16
@@ -31,6 +47,13 @@ class Thresholds:
     max_elements: int = 4096
     max_differentiated_elements: int = 512
     max_equations: int = 100_000
+    stalled_steps: int = 10
+    profiled_elements: int = 200
+    eager_operations: int = 50
+    eager_repeats: int = 10
+    upload_bytes: int = 4 * 2**20
+    copy_bytes: int = 8 * 2**20
+    repeated_calls: int = 5
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

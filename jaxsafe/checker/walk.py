@@ -1,141 +1,24 @@
-"""Turn a jaxpr and its lowering into a `Program`."""
+"""The program that a rule reads, for trying a rule by itself."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import jax
-
-from .._internals import jaxprs
-from .._internals.jaxprs import Body, Equation, Jaxpr
-from .._internals.lowering import Lowering, Outcome, lower
-from .._internals.stacks import read_stack
-from .program import Block, Op, Program, Value
+from .._internals.jaxprs import Jaxpr
+from .._program.build import build
+from .._program.ir import Program
 
 
 def walk(jaxpr: Jaxpr, platform: str) -> Program:
-    """Lower a closed jaxpr for `platform`, and list all that it can run."""
-    jaxpr = jaxprs.without_dead_code(jaxpr)
-    lowering = lower(jaxpr, platform)
-    walker = _Walker(Program(platform, lowering_error=lowering.error), lowering)
-    for value in walker.block(jaxpr, {}, None).outputs:
-        value.escapes = True
-    walker.program.unplaced = [o for o in lowering.faults() if id(o) not in walker.placed]
-    return walker.program
+    """Lower a closed jaxpr for a platform, and list all that it can run.
 
+    ```python
+    from jaxsafe.checker.walk import walk
 
-class _Walker:
-    def __init__(self, program: Program, lowering: Lowering):
-        self.program = program
-        self.lowering = lowering
-        self.placed: set[int] = set()
-        self._captured: dict[int, Value] = {}
-        self._worth_a_look: dict[int, bool] = {}
+    assert [op.name for op in walk(jax.make_jaxpr(jax.lax.sin)(1.0), "cuda").ops] == ["sin"]
+    ```
 
-    def block(self, closed: Jaxpr, given: dict[int, Value], parent: Op | None) -> Block:
-        jaxpr, constants = jaxprs.opened(closed)
-        inputs = [given.get(i) or Value() for i in range(len(jaxpr.invars))]
-        values = {var: Value() for var in jaxpr.constvars}
-        values.update(zip(jaxpr.constvars, map(self._constant, constants)))
-        values.update(zip(jaxpr.invars, inputs))
+    Args:
+        jaxpr: As `jax.make_jaxpr` returns it.
+        platform: `"cuda"`, `"rocm"`, `"tpu"` or `"cpu"`.
 
-        def read(atom: Any) -> Value:
-            return self._constant(atom.val) if jaxprs.is_literal(atom) else values[atom]
-
-        ops = []
-        for eqn in jaxpr.eqns:
-            ops.append(self._op(eqn, [read(atom) for atom in eqn.invars], parent))
-            values.update(zip(eqn.outvars, ops[-1].outputs))
-        block = Block(inputs, ops, [read(atom) for atom in jaxpr.outvars])
-        self.program.blocks.append(block)
-        return block
-
-    def _constant(self, constant: Any) -> Value:
-        if isinstance(constant, jax.core.Tracer):
-            return Value()
-        if not getattr(constant, "ndim", 0):
-            return Value(constant=constant)
-        if id(constant) not in self._captured:
-            self._captured[id(constant)] = Value(constant=constant)
-            self.program.constants.append(self._captured[id(constant)])
-        return self._captured[id(constant)]
-
-    def _op(self, eqn: Equation, inputs: list[Value], parent: Op | None) -> Op:
-        op = Op(eqn, parent, len(self.program.ops), inputs, outcome=self.lowering.outcome(eqn))
-        op.outputs = [Value(op) for _ in eqn.outvars]
-        self.program.ops.append(op)
-        self.placed.add(id(op.outcome))
-        passed_on: set[int] = set()
-        for body in self._bodies(op):
-            block = self.block(body.jaxpr, {i: inputs[j] for i, j in body.inputs.items()}, op)
-            op.bodies.append(block)
-            passed_on.update(body.inputs.values())
-            for i, value in enumerate(block.outputs):
-                if i in body.outputs:
-                    op.outputs[body.outputs[i]] = value
-                else:
-                    value.escapes = True
-        for i, value in enumerate(inputs):
-            if i not in passed_on:
-                value.users.append(op)
-        return op
-
-    def _bodies(self, op: Op) -> Sequence[Body]:
-        if op.name in jaxprs.UNDERSTOOD:
-            return self._reachable(op, jaxprs.bodies(op.eqn))
-        return [Body(jaxpr, {}, {}) for jaxpr in self._hidden_in(op.eqn, op.outcome)]
-
-    def _hidden_in(self, eqn: Equation, outcome: Outcome | None) -> list[Jaxpr]:
-        """What an unknown primitive runs: what it was lowered to, or else the jaxprs it holds."""
-        held = list(jaxprs.jaxprs_in(eqn.params))
-        if eqn.primitive.name in jaxprs.KERNELS:
-            held = []
-        if outcome and outcome.expansions:
-            return [j for j in outcome.expansions if held or self._is_worth_a_look(j)]
-        return held
-
-    def _is_worth_a_look(self, closed: Jaxpr) -> bool:
-        """False where JAX merely spells out a primitive of its own, which no user can change."""
-        if id(closed) not in self._worth_a_look:
-            eqns = jaxprs.opened(closed)[0].eqns
-            self._worth_a_look[id(closed)] = any(map(self._stands_out, eqns))
-        return self._worth_a_look[id(closed)]
-
-    def _stands_out(self, eqn: Equation) -> bool:
-        outcome = self.lowering.outcome(eqn)
-        if outcome and (outcome.calls_host or outcome.error):
-            return True
-        nested = [*jaxprs.jaxprs_in(eqn.params), *(outcome.expansions if outcome else ())]
-        is_not_from_jax = bool(read_stack([eqn.source_info.traceback]).frames)
-        return is_not_from_jax or any(map(self._is_worth_a_look, nested))
-
-    def _reachable(self, op: Op, bodies: list[Body]) -> list[Body]:
-        if op.name == "scan" and op.params["length"] == 0:
-            taken = []
-        elif op.name != "cond":
-            return bodies
-        elif (branch := fixed_branch(op, self.program.platform)) is not None:
-            taken = [bodies.pop(branch)]
-        else:
-            return bodies
-        for body in bodies:
-            self._excuse_callbacks(body.jaxpr)
-        return taken
-
-    def _excuse_callbacks(self, never_run: Jaxpr) -> None:
-        """Code that never runs calls nothing, though it must still be lowered."""
-        for eqn in jaxprs.opened(never_run)[0].eqns:
-            outcome = self.lowering.outcome(eqn)
-            if outcome and outcome.calls_host:
-                self.placed.add(id(outcome))
-            for nested in (*jaxprs.jaxprs_in(eqn.params), *(outcome.expansions if outcome else ())):
-                self._excuse_callbacks(nested)
-
-
-def fixed_branch(cond: Op, platform: str) -> int | None:
-    """The branch that a `cond` always takes, if that is known while tracing."""
-    branch = jaxprs.platform_branch(cond.eqn, platform)
-    index = cond.inputs[0]
-    if branch is None and index.producer and index.producer.name == "clamp":  # from lax.switch
-        index = index.producer.inputs[1]
-    number = index.number() if branch is None else branch
-    return None if number is None else min(max(int(number), 0), len(cond.params["branches"]) - 1)
+    Returns:
+        The program. What cannot be lowered is recorded in it, and does not raise.
+    """
+    return build(jaxpr, platform)

@@ -14,12 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..checker.options import Options
+from ..checker.rules import rule_named
 from ..report import Report
 from ..report.preview import Preview, PreviewError
-from .common import CannotRun, add_report_options, options_from, write_report
-
-# These stop a trace or a lowering, or would keep the compiler busy for very long.
-_UNCOMPILABLE = {"host-sync", "no-lowering", "scalar-indexing", "unchecked"}
+from .common import CannotRun, add_report_options, exit_status, options_from, write_report
 
 
 def _wrt(text: str) -> int | tuple[int, ...] | None:
@@ -53,7 +52,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def _blaming(activity: str) -> Iterator[None]:
     """Shorten an exception of the user's code to one line that says where it came from."""
     from .._internals.stacks import exception_stack
-    from ..checker.locate import user_place
+    from .._program.locate import user_place
     from ..checker.rules.unchecked import reason
     from ..report.text import short_path
 
@@ -99,7 +98,8 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def _load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def _load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...], Callable[[], Any]]:
+    """The function to examine, its arguments, and the function that made them."""
     file, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier() or os.path.isfile(target):
         file, name = target, "build"
@@ -117,7 +117,7 @@ def _load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         built = build()
     match built:
         case (fn, tuple() | list() as args) if callable(fn):
-            return fn, tuple(args)
+            return fn, tuple(args), build
     raise CannotRun(
         f"{name}() must return (fn, args), a function and a tuple such as (x,), "
         f"but it returned {reprlib.repr(built)}."
@@ -141,27 +141,33 @@ def _require_preview(arguments: argparse.Namespace) -> None:
 
 
 def _with_preview(
-    report: Report, fn: Callable[..., Any], args: tuple[Any, ...], arguments: argparse.Namespace
+    report: Report,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    arguments: argparse.Namespace,
+    options: Options,
 ) -> tuple[Report, Preview | None]:
     if arguments.gpu is None:
         return report, None
-    from .._preview.preview import preview
+    from .._preview.preview import preview_with
 
-    if any(finding.rule in _UNCOMPILABLE for finding in report.errors):
+    if any(rule_named(finding.rule).prevents_compiling for finding in report.errors):
         note = f"It was not compiled for {arguments.gpu}. Repair the errors first."
         return dataclasses.replace(report, notes=(*report.notes, note)), None
     with _blaming(f"compiling for {arguments.gpu}"):
-        return report, preview(fn, *args, gpu=arguments.gpu, wrt=arguments.wrt)
+        return report, preview_with(fn, args, arguments.gpu, arguments.wrt, options)
 
 
 def _check(arguments: argparse.Namespace) -> int:
     with _stdout_to_stderr():
-        from ..checker.check import check
+        from .._program.locate import fallback_place
+        from ..checker.check import check_with
 
-        options = options_from(arguments)
         _require_preview(arguments)
-        fn, args = _load(arguments.target)
+        fn, args, build = _load(arguments.target)
+        options = options_from(arguments)  # the file may have registered a rule
         with _blaming("checking the function"):
-            report = check(fn, *args, wrt=arguments.wrt, **vars(options))
-        report, preview = _with_preview(report, fn, args, arguments)
-    return write_report(report, arguments, sys.stdout, preview)
+            report = check_with(fn, args, arguments.wrt, options, fallback_place(fn, build))
+        report, preview = _with_preview(report, fn, args, arguments, options)
+    write_report(report, arguments, sys.stdout, preview)
+    return exit_status(report, arguments, preview)

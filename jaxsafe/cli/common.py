@@ -46,6 +46,7 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--format", choices=["text", "json", "github"], default="text")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
+    parser.add_argument("--verbose", action="store_true", help="show each note of a profile")
 
 
 def options_from(arguments: argparse.Namespace) -> Options:
@@ -58,21 +59,31 @@ def options_from(arguments: argparse.Namespace) -> Options:
 
 def write_report(
     report: Report, arguments: argparse.Namespace, stream: TextIO, preview: Preview | None = None
-) -> int:
-    """Print the report in the chosen format, and return the exit status that it earns."""
+) -> None:
+    """Print the report in the chosen format."""
     from rich.console import Console
 
     from ..report.github import annotations
+    from ..report.text import show_report
 
     if hasattr(stream, "reconfigure"):  # source lines may hold what the stream cannot encode
         stream.reconfigure(errors="backslashreplace")
     if arguments.format == "text":
-        Console(file=stream).print(report, soft_wrap=True)
+        console = Console(file=stream)
+        width = console.width if console.is_terminal else None
+        with console.capture() as captured:  # on a closed pipe, rich itself would end the process
+            console.print(show_report(report, width, arguments.verbose), soft_wrap=True)
+        stream.write(captured.get())
         print(f"\n{preview}\n" if preview else "", end="", file=stream)
     elif arguments.format == "json":
         extra = {"preview": json.loads(preview.to_json())} if preview else {}
         print(json.dumps(json.loads(report.to_json()) | extra, indent=2), file=stream)
     else:
-        print(annotations(report, preview), file=stream)
+        print(annotations(report, preview, arguments.verbose), file=stream)
+
+
+def exit_status(
+    report: Report, arguments: argparse.Namespace, preview: Preview | None = None
+) -> int:
     is_too_large = preview is not None and not preview.fits
     return int(not report.ok or is_too_large or (arguments.strict and bool(report.warnings)))

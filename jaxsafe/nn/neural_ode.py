@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from .._program.trace import is_floating
 from ..arrays.basics import describe, is_array_like, on_device, wide
 from ..repair.nan_on_error import call_flagged, compiling
-from ..repair.spoiling import is_floating, spoil
+from ..repair.spoiling import spoil
 from .ode import adaptive, devices, fixed, method, times
 from .ode.field import Field, State, Time, euler_step, explicit
 from .ode.solution import ODESolution, ODEStatus

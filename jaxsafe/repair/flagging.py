@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._internals import jaxprs, meshes, replay
+from .._internals import error_checks, jaxprs, meshes, replay
 from .._internals.jaxprs import Equation, Jaxpr
+from .._program.control_flow import Cond, Scan, While
 from .spoiling import Flag
 
 Flagged = tuple[Flag, list[Any]]
@@ -23,9 +24,11 @@ class Flagger:
     """
 
     def __init__(self) -> None:
-        self._holds: dict[int, tuple[Any, bool]] = {}
+        # By the id of an equation, which is kept here so that its id is not used again.
+        self._seen: dict[int, tuple[Equation, list[Jaxpr], bool]] = {}
 
     def run(self, jaxpr: Jaxpr, inputs: Sequence[Any]) -> Flagged:
+        """Whether any check failed, and the jaxpr's results."""
         failed, results = self._run(jaxpr, jnp.zeros((), bool), inputs)
         # Devices that exchange values inside a shard_map also share their failures.
         if self.has_check(jaxpr) and (axes := meshes.axes_of_collectives(jaxpr)):
@@ -36,21 +39,23 @@ class Flagger:
         return any(map(self._holds_check, jaxprs.opened(jaxpr)[0].eqns))
 
     def _holds_check(self, eqn: Equation) -> bool:
-        if id(eqn) not in self._holds:  # the equation is kept, so that its id is not used again
-            holds = replay.is_check(eqn) or any(map(self.has_check, self._inside(eqn)))
-            self._holds[id(eqn)] = eqn, holds
-        return self._holds[id(eqn)][1]
+        if id(eqn) not in self._seen:
+            inside = self._inside(eqn)
+            holds = error_checks.is_check(eqn) or any(map(self.has_check, inside))
+            self._seen[id(eqn)] = eqn, inside, holds
+        return self._seen[id(eqn)][2]
 
     def _inside(self, eqn: Equation) -> list[Jaxpr]:
-        opens = eqn.primitive.name in ("jit", "scan", "cond") or replay.is_check_wrapper(eqn)
+        """The jaxprs of an equation that this flagger can open."""
+        opens = eqn.primitive.name in ("jit", "scan", "cond") or error_checks.is_check_wrapper(eqn)
         return list(jaxprs.jaxprs_in(eqn.params)) if opens else []
 
     def _run(self, jaxpr: Jaxpr, failed: Flag, inputs: Sequence[Any]) -> Flagged:
-        is_error_if = any(map(replay.is_check_wrapper, jaxprs.opened(jaxpr)[0].eqns))
+        is_error_if = any(map(error_checks.is_check_wrapper, jaxprs.opened(jaxpr)[0].eqns))
 
         def step(eqn: Equation, operands: list[Any]) -> list[Any]:
             nonlocal failed
-            if is_error_if and replay.is_over_the_batch(eqn):
+            if is_error_if and error_checks.is_any_over_batch(eqn):
                 return [jnp.any(operands[0])]
             if not self._holds_check(eqn):
                 return replay.rebind(eqn, operands)
@@ -61,43 +66,45 @@ class Flagger:
         return failed, results
 
     def _open(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
-        if replay.is_check(eqn):
-            return self._run(eqn.params["branches"][0], failed | (operands[0] != 0), operands[1:])
+        if error_checks.is_check(eqn):
+            index, inputs = Cond(eqn).split(operands)
+            return self._run(Cond(eqn).branches[0], failed | (index != 0), inputs)
         if eqn.primitive.name == "scan":
             return self._scan(eqn, failed, operands)
         if eqn.primitive.name == "cond":
             return self._cond(eqn, failed, operands)
-        (body,) = self._inside(eqn)
+        _, (body,), _ = self._seen[id(eqn)]
         # A call of its own keeps the caller's line on the stack of the equations inside.
         return jax.jit(functools.partial(self._run, body))(failed, operands)
 
     def _scan(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
-        fixed, carried = jaxprs.scan_arity(eqn.params)
+        scan = Scan(eqn)
+        constants, start, xs = scan.split(operands)
 
         def step(state: Flagged, xs: list[Any]) -> tuple[Flagged, list[Any]]:
-            inputs = [*operands[:fixed], *state[1], *xs]
-            failed, outputs = self._run(eqn.params["jaxpr"], state[0], inputs)
-            return (failed, outputs[:carried]), outputs[carried:]
+            failed, outputs = self._run(scan.body, state[0], [*constants, *state[1], *xs])
+            carry, ys = scan.split_results(outputs)
+            return (failed, carry), ys
 
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        start, xs = operands[fixed : fixed + carried], operands[fixed + carried :]
-        (failed, carry), ys = lax.scan(step, (failed, start), xs, **options)
+        (failed, carry), ys = lax.scan(step, (failed, start), xs, **scan.options)
         return failed, [*carry, *ys]
 
     def _cond(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
-        branches: list[Any] = [functools.partial(self._run, b) for b in eqn.params["branches"]]
-        if platforms := eqn.params.get("branches_platforms"):
+        cond = Cond(eqn)
+        index, inputs = cond.split(operands)
+        branches: list[Any] = [functools.partial(self._run, b) for b in cond.branches]
+        if platforms := cond.platforms:
             named = {p: b for group, b in zip(platforms, branches) for p in group or ["default"]}
-            return lax.platform_dependent(failed, operands[1:], **named)
-        return lax.switch(operands[0], branches, failed, operands[1:])
+            return lax.platform_dependent(failed, inputs, **named)
+        return lax.switch(index, branches, failed, inputs)
 
 
 class FinalFlagger(Flagger):
     """Opens everything, custom derivatives too. What it returns can only be lowered.
 
     Args:
-        enclosed: The primitive whose jaxpr is already seen to.
-        enclose: Has a jaxpr seen to, for a primitive through which no flag can be passed.
+        enclosed: The primitive that replaces the checks of its own jaxpr, and so is left closed.
+        enclose: Puts a jaxpr inside that primitive, where no flag can be passed out of it.
     """
 
     def __init__(self, enclosed: Any, enclose: Callable[[Jaxpr], Jaxpr]):
@@ -107,31 +114,30 @@ class FinalFlagger(Flagger):
     def _inside(self, eqn: Equation) -> list[Jaxpr]:
         if eqn.primitive is self._enclosed:
             return []
-        expansion = None if eqn.primitive.name in jaxprs.UNDERSTOOD else replay.expansion(eqn)
+        expansion = None if jaxprs.is_understood(eqn.primitive.name) else replay.expansion(eqn)
         return list(jaxprs.jaxprs_in(eqn.params)) if expansion is None else [expansion]
 
     def _open(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
         name = eqn.primitive.name
         if name == "while":
             return self._while(eqn, failed, operands)
-        if name == "shard_map" or not (name in jaxprs.UNDERSTOOD or replay.is_expanded(eqn)):
+        if name == "shard_map" or not (jaxprs.is_understood(name) or replay.is_expanded(eqn)):
             held = {k: v for k, v in eqn.params.items() if jaxprs.is_jaxpr(v) and self.has_check(v)}
             enclosed = {key: self._enclose(jaxpr) for key, jaxpr in held.items()}
             return failed, replay.rebind(eqn, operands, enclosed)
         return super()._open(eqn, failed, operands)
 
     def _while(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
-        test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        first = eqn.params["cond_nconsts"]
-        second = first + eqn.params["body_nconsts"]
+        loop = While(eqn)
+        test_constants, body_constants, start = loop.split(operands)
 
         def tested(failed: Flag, carry: list[Any]) -> tuple[Flag, Array, list[Any]]:
-            failed, (going,) = self._run(test, failed, [*operands[:first], *carry])
+            failed, (going,) = self._run(loop.test, failed, [*test_constants, *carry])
             return failed, going, carry
 
         def step(state: tuple[Flag, Array, list[Any]]) -> tuple[Flag, Array, list[Any]]:
             failed, going, old = state
-            failed, new = self._run(body, failed, [*operands[first:second], *old])
+            failed, new = self._run(loop.body, failed, [*body_constants, *old])
             if going.ndim:  # under vmap, the samples that have finished stay as they are
                 spread = lambda x: lax.broadcast_in_dim(going, x.shape, range(going.ndim))
                 new = [lax.select(spread(a), a, b) for a, b in zip(new, old)]
@@ -139,5 +145,5 @@ class FinalFlagger(Flagger):
 
         # The check may be all that would have ended the loop.
         goes_on = lambda state: state[1].any() & ~state[0]
-        failed, _, carry = lax.while_loop(goes_on, step, tested(failed, operands[second:]))
+        failed, _, carry = lax.while_loop(goes_on, step, tested(failed, start))
         return failed, carry

@@ -1,11 +1,12 @@
 """`nan_on_error`.
 
-The checks are replaced at two moments. Those in plain sight go as the function is traced, which
-gives each sample of a `vmap` its own verdict. The rest exist only once JAX has differentiated or
-lowered the function, so it is enclosed in a primitive that replaces them as it is lowered.
+The checks are replaced at two moments. Those in the forward jaxpr go as the function is traced,
+which gives each sample of a `vmap` its own verdict. The rest exist only once JAX has differentiated
+or lowered the function, so it is enclosed in a primitive that replaces them as it is lowered.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._internals import replay
+from .._internals import canaries, replay
 from .._internals.calls import Enclosure
 from .._internals.jaxprs import Jaxpr
-from ..checker.trace import trace_call
+from .._program.trace import is_floating, trace_call
+from ..report import UnsafeWarning
 from .flagging import FinalFlagger, Flagger
-from .spoiling import Flag, is_floating, spoil
+from .spoiling import Flag, spoil
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,6 +51,10 @@ def compiling() -> Iterator[None]:
 
 def call_flagged(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> tuple[T, Flag, list[Any]]:
     """A call with no `error_if` callback: its result, whether it failed, and all that it read."""
+    for blind_spot in canaries.blind_spots(canaries.REPAIRING):
+        warnings.warn(
+            f"unchecked: {blind_spot}, so a check may raise.", UnsafeWarning, stacklevel=2
+        )
     with jax.transfer_guard("allow"):  # libraries make and read small constants as they are traced
         call = trace_call(fn, args, kwargs)
 
@@ -94,6 +100,16 @@ def nan_on_error(fn: Callable[P, T], /) -> Callable[P, T]:
     assert root(jnp.array(4.0)) == 2 and jnp.isnan(root(jnp.array(-4.0)))
     jaxsafe.assert_safe(root, jnp.array(4.0))
     ```
+
+    Args:
+        fn: Any callable, or a module. Its arrays and those of its arguments are traced.
+
+    Returns:
+        A function of the same arguments. After a failed check its floats and their derivatives
+        are NaN, its integers are the largest of their type, and its Booleans are false.
+
+    Raises:
+        TypeError: If `fn` is not callable.
     """
     if not callable(fn):
         raise TypeError(f"nan_on_error takes a function, but got {fn!r:.80}.")

@@ -9,13 +9,10 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
 from .._internals import meshes
-from .._internals.replay import is_status
+from .._internals.error_checks import is_status
+from .._program.trace import is_floating
 
 Flag = Bool[Array, ""]
-
-
-def is_floating(x: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
 @jax.custom_jvp

@@ -5,7 +5,7 @@ import os
 from .finding import Finding
 from .preview import Preview
 from .report import Report
-from .text import details, printable, summary
+from .text import details, printable, summary, unfolded
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -26,9 +26,10 @@ def _annotation(finding: Finding) -> str:
     return f"::{_COMMANDS[finding.severity]} file={file},line={finding.line},title={title}::{body}"
 
 
-def annotations(report: Report, preview: Preview | None = None) -> str:
-    closing = f"::notice title=jaxsafe::{_data(*report.notes, summary(report).plain)}"
+def annotations(report: Report, preview: Preview | None = None, verbose: bool = False) -> str:
+    findings, remarks = unfolded(report, verbose)
+    closing = f"::notice title=jaxsafe::{_data(*remarks, *summary(report).plain.splitlines())}"
     if preview:
         command = "notice" if preview.fits else "error"
         closing += f"\n::{command} title=jaxsafe preview::{_data(*repr(preview).splitlines())}"
-    return "\n".join([*map(_annotation, report.findings), closing])
+    return "\n".join([*map(_annotation, findings), closing])

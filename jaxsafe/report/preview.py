@@ -3,17 +3,31 @@ import html
 import json
 
 from .finding import Finding
+from .units import size
 
 _JAX_SHARE = 0.75  # what JAX takes of a card unless told otherwise
 
 
 class PreviewError(RuntimeError):
-    """The GPU compiler is missing, or could not compile the program."""
+    """The GPU compiler is missing, or could not compile the program.
+
+    ```python
+    try:
+        print(jaxsafe.preview(jnp.sin, jnp.ones(4)))
+    except jaxsafe.PreviewError as error:
+        print(error)  # says what to install, or what XLA refused
+    ```
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class PassPreview:
     """One program, as compiled for the card.
+
+    ```python
+    one = jaxsafe.PassPreview(1024, 1024, 512, fits=True, kernels=2, launches=2, waits=())
+    assert one.memory_bytes == 2560
+    ```
 
     Attributes:
         argument_bytes: The memory of its arguments and captured arrays.
@@ -39,14 +53,14 @@ class PassPreview:
         return self.argument_bytes + self.output_bytes + self.temporary_bytes
 
 
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.{1 if power else 0}f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class Preview:
     """What XLA's GPU compiler made of a function. `print` it for a summary.
+
+    ```python
+    one = jaxsafe.PassPreview(1024, 1024, 512, fits=True, kernels=2, launches=2, waits=())
+    assert jaxsafe.Preview("loss", "a card", 2**30, forward=one).fits
+    ```
 
     Attributes:
         subject: The function's name.
@@ -68,7 +82,15 @@ class Preview:
         return self.forward.fits and (self.gradient is None or self.gradient.fits)
 
     def to_json(self) -> str:
-        """As the `"preview"` of `jaxsafe check --gpu --format json`."""
+        """The preview as `jaxsafe check --gpu --format json` prints it under `"preview"`.
+
+        ```python
+        assert '"fits": true' in jaxsafe.Preview("loss", "a card", 2**30, one).to_json()
+        ```
+
+        Returns:
+            An object with `version`, `fits` and the preview's attributes.
+        """
         return json.dumps({"version": 1, "fits": self.fits, **dataclasses.asdict(self)}, indent=2)
 
     def _lines(self, name: str, one: PassPreview) -> list[str]:
@@ -80,8 +102,8 @@ class Preview:
         places = (f"{short_path(w.file)}:{w.line}: {w.message} ({w.frequency})" for w in one.waits)
         return [
             f"{name}:",
-            f"  memory   {_size(one.memory_bytes)}, of which temporaries are "
-            f"{_size(one.temporary_bytes)}: {verdict}",
+            f"  memory   {size(one.memory_bytes)}, of which temporaries are "
+            f"{size(one.temporary_bytes)}: {verdict}",
             f"  kernels  {one.kernels:,}, in {one.launches:,} launches",
             *[f"  wait     {place}" for place in places],
             *["  waits    none"] * (not one.waits),
@@ -90,7 +112,7 @@ class Preview:
     def __repr__(self) -> str:
         from .text import printable
 
-        lines = [f"{self.subject}, compiled for {self.gpu} ({_size(self.gpu_bytes)})"]
+        lines = [f"{self.subject}, compiled for {self.gpu} ({size(self.gpu_bytes)})"]
         lines += self._lines("forward", self.forward)
         if self.gradient:
             lines += self._lines("gradient", self.gradient)

@@ -11,23 +11,54 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
+@dataclasses.dataclass(frozen=True)
+class Watched:
+    """What a profile saw run.
+
+    Attributes:
+        programs: The different compiled functions and argument types that the steps ran.
+        steps: The calls of compiled functions.
+        operations: The eager operations.
+        compilations: The compilations, those of eager operations included.
+        compile_seconds: The time that they took, on the machine that ran them.
+    """
+
+    programs: int = 0
+    steps: int = 0
+    operations: int = 0
+    compilations: int = 0
+    compile_seconds: float = 0.0
+
+    @property
+    def is_nothing(self) -> bool:
+        """Whether no JAX program was compiled or run."""
+        return not (self.steps or self.operations or self.compilations)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What jaxsafe found. `print` it for text; a notebook shows it in colour.
 
+    ```python
+    report = jaxsafe.check(lambda x: sum(x), jnp.ones(20))
+    assert not report.ok and "scalar-indexing" in str(report)
+    ```
+
     Attributes:
-        findings: Errors, then warnings, then notes; the highest count first within each.
+        findings: Errors, then warnings, then notes; within each, the highest cost, then count.
         subject: What was examined.
         notes: Remarks on how far the examination went.
+        watched: For a profile, what it saw run.
     """
 
     findings: tuple[Finding, ...] = ()
     subject: str = ""
     notes: tuple[str, ...] = ()
+    watched: Watched | None = None
 
     def __post_init__(self) -> None:
-        worst_first = sorted(self.findings, key=lambda f: (SEVERITIES.index(f.severity), -f.count))
-        object.__setattr__(self, "findings", tuple(worst_first))
+        order = lambda f: (SEVERITIES.index(f.severity), -f.cost, -f.count)
+        object.__setattr__(self, "findings", tuple(sorted(self.findings, key=order)))
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -48,14 +79,54 @@ class Report:
         # Without this, `assert check(...)` could never fail.
         return self.ok
 
+    def to_text(self, verbose: bool = False) -> str:
+        """The report as `print` shows it.
+
+        ```python
+        assert jaxsafe.check(jnp.sin, 1.0).to_text(verbose=True).startswith("ok")
+        ```
+
+        Args:
+            verbose: Show each note of a profile, where `print` folds them into one line.
+
+        Returns:
+            The text, without colour.
+        """
+        from .text import show_report
+
+        return show_report(self, verbose=verbose).plain
+
     def to_json(self) -> str:
-        """The report as `--format json` prints it."""
+        """The report as `--format json` prints it.
+
+        ```python
+        assert '"ok": true' in jaxsafe.check(jnp.sin, 1.0).to_json()
+        ```
+
+        Returns:
+            An object with `version`, `ok` and the report's attributes.
+        """
         fields = {"version": FORMAT_VERSION, "ok": self.ok, **dataclasses.asdict(self)}
         return json.dumps(fields, indent=2)
 
     @classmethod
     def from_json(cls, text: str) -> "Report":
-        """Open a report that `to_json` or `--format json` wrote."""
+        """Open a report that `to_json` or `--format json` wrote.
+
+        ```python
+        report = jaxsafe.check(jnp.sin, 1.0)
+        assert jaxsafe.Report.from_json(report.to_json()) == report
+        ```
+
+        Args:
+            text: The JSON.
+
+        Returns:
+            The report.
+
+        Raises:
+            ValueError: If it is not a report, or a newer jaxsafe wrote it in another format.
+        """
         fields = json.loads(text)
         version = fields.get("version") if isinstance(fields, dict) else None
         if version != FORMAT_VERSION:
@@ -65,16 +136,15 @@ class Report:
             )
         try:
             findings = tuple(map(_finding_from, fields["findings"]))
-            return cls(findings, fields["subject"], tuple(fields["notes"]))
+            watched = fields.get("watched") and Watched(**fields["watched"])
+            return cls(findings, fields["subject"], tuple(fields["notes"]), watched)
         except (KeyError, TypeError) as error:
             raise ValueError(
                 f"This report has a missing or unknown field ({error}). Write it again."
             ) from error
 
     def __repr__(self) -> str:
-        from .text import show_report
-
-        return show_report(self).plain
+        return self.to_text()
 
     def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
         from .text import show_report
@@ -96,6 +166,13 @@ def _finding_from(fields: dict[str, Any]) -> Finding:
 class UnsafeError(RuntimeError):
     """A program has a finding of severity `"error"`.
 
+    ```python
+    try:
+        jaxsafe.assert_safe(lambda x: sum(x), jnp.ones(20))
+    except jaxsafe.UnsafeError as error:
+        assert error.report.errors[0].rule == "scalar-indexing"
+    ```
+
     Attributes:
         report: The whole report.
     """
@@ -106,7 +183,16 @@ class UnsafeError(RuntimeError):
 
 
 class UnsafeWarning(UserWarning):
-    """The category of the Python warnings that carry a finding."""
+    """The category of the Python warnings that carry a finding.
+
+    ```python
+    import warnings
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", jaxsafe.UnsafeWarning)  # make warnings fail too
+        jaxsafe.jit(jnp.sin)(jnp.ones(2))
+    ```
+    """
 
 
 def warn(finding: Finding) -> None:

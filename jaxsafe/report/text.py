@@ -1,5 +1,6 @@
 """A report as a compiler would print it. Users' text is only ever appended, never parsed."""
 
+import collections
 import os
 import re
 import sys
@@ -10,9 +11,10 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from .finding import SEVERITIES, Finding
+from .units import counted
 
 if TYPE_CHECKING:
-    from .report import Report
+    from .report import Report, Watched
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -22,7 +24,7 @@ _PHASES = {
     "backward": "backward (only the gradient has it)",
     "eager": "eager",
 }
-_ROLES = {"rule": "derivative rule", "call": "called from", "library": "inside"}
+_ROLES = {"rule": "derivative rule", "call": "called from", "library": "inside", "also": "also at"}
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -46,7 +48,9 @@ def short_path(file: str) -> str:
 def details(finding: Finding) -> list[tuple[str, str]]:
     """The labelled lines under a finding's source."""
     count = f"; count {finding.count:,}" if finding.count > 1 else ""
-    runs = "" if finding.phase == "eager" else f"; runs {finding.frequency}"
+    runs = f"; runs {finding.frequency}"
+    if finding.phase == "eager":  # a profile's rate holds the count
+        count, runs = (count, "") if finding.frequency == "once" else ("", f"; {finding.frequency}")
     lines = [("phase", f"{_PHASES[finding.phase]}{runs}{count}")]
     for place in finding.related:
         where = f"{short_path(place.file)}:{place.line} in {place.function}"
@@ -92,15 +96,38 @@ def show_finding(finding: Finding, width: int | None = None) -> Text:
     return Text("\n").join(lines)
 
 
+def _watched(watched: "Watched") -> str:
+    return (
+        f"watched: {counted(watched.programs, 'program')} in {counted(watched.steps, 'step')}, "
+        f"{counted(watched.operations, 'eager operation')}, and "
+        f"{counted(watched.compilations, 'compilation')} that took {watched.compile_seconds:.1f} s"
+    )
+
+
 def summary(report: "Report") -> Text:
     counts = {s: sum(f.severity == s for f in report.findings) for s in SEVERITIES}
-    tally = ", ".join(f"{n} {s}{'s' * (n > 1)}" for s, n in counts.items() if n) or "no findings"
+    tally = ", ".join(counted(n, severity) for severity, n in counts.items() if n) or "no findings"
     verdict = ("ok", "bold green") if report.ok else ("not safe", _COLOURS["error"])
     subject = f" in {printable(report.subject)}" if report.subject else ""
-    return Text.assemble(verdict, f": {tally}{subject}")
+    if report.watched and report.watched.is_nothing and report.ok:
+        verdict, tally = ("nothing was watched", _COLOURS["warning"]), "no JAX program ran"
+        return Text.assemble(verdict, f": {tally}{subject}")
+    closing = f"\n{_watched(report.watched)}" if report.watched else ""
+    return Text.assemble(verdict, f": {tally}{subject}{closing}")
 
 
-def show_report(report: "Report", width: int | None = None) -> Text:
-    closing = [Text.assemble(("note: ", _COLOURS["note"]), printable(n)) for n in report.notes]
-    blocks = [show_finding(finding, width) for finding in report.findings]
+def unfolded(report: "Report", verbose: bool) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
+    """The findings and the remarks to show. A profile's notes become one remark."""
+    if verbose or report.watched is None:
+        return report.findings, report.notes
+    notes = collections.Counter(f.rule for f in report.findings if f.severity == "note")
+    rules = ", ".join(f"{count} {rule}" for rule, count in notes.most_common())
+    folded = [f"Little is lost to {counted(notes.total(), 'note')} ({rules}); --verbose shows all."]
+    return report.errors + report.warnings, (*folded[: len(notes)], *report.notes)
+
+
+def show_report(report: "Report", width: int | None = None, verbose: bool = False) -> Text:
+    findings, remarks = unfolded(report, verbose)
+    closing = [Text.assemble(("note: ", _COLOURS["note"]), printable(r)) for r in remarks]
+    blocks = [show_finding(finding, width) for finding in findings]
     return Text("\n\n").join([*blocks, Text("\n").join([*closing, summary(report)])])

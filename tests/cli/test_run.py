@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-READ = "import jax.numpy as jnp\nfloat(jnp.ones(()))\n"
+READ = "import jax\nstep = jax.jit(lambda x: x); [float(step(1.0)) for _ in range(20)]\n"
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ print(__name__, __file__, sys.argv, sys.path[0], sys.modules["__main__"].os, jnp
     args = *how, "--strict", "-m", "--", "x"
     expected = run(*args, script=script, through=()).stdout
     assert "float64" in expected
-    assert run(*args).stdout == f"{expected}ok: no findings in {how[-1]}\n"
+    assert run(*args).stdout.startswith(f"{expected}ok: no findings in {how[-1]}\nwatched: ")
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@ import asyncio
 import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxsafe
+from jaxsafe._internals.patches import REGISTRY
 from tests.helpers import ones, only, reading, watched
 
 pytestmark = pytest.mark.jaxsafe(False)
@@ -42,13 +44,14 @@ def test_all_record_and_the_innermost_decides():
 
 def test_everything_is_restored_after_an_exception():
     step, traces = jax.jit(lambda x: traces.append(x) or x), []
-    state = lambda: (dict(vars(type(ones()))), np.asarray, np.array, dict(jax.config.values))
-    watched(step, ones()), step(ones())
+    state = lambda: ({name: p.get() for name, p in REGISTRY.items()}, dict(jax.config.values))
+    watched(step, ones()), step(ones()), jaxsafe.check(jnp.sin, ones())
     before = state()
     with pytest.raises(KeyError), jaxsafe.guard(), jaxsafe.guard("warn"):
-        raise KeyError
-    assert state() == before
-    assert read(step(ones())) == 1 and len(traces) == 2
+        assert sum(state()[0][name] != value for name, value in before[0].items()) > 15
+        jaxsafe.check(lambda x: {}[x.ndim], ones())
+    assert state() == before and not any(patch.users for patch in REGISTRY.values())
+    assert read(step(ones())) == 1 and len(traces) == 1
 
 
 def test_other_threads_are_left_alone():
@@ -115,4 +118,4 @@ def test_many_guards_neither_fill_jits_cache_nor_trace_again():
     step = jax.jit(lambda x: traces.append(None) or x + x)
     for _ in range(100):
         assert not watched(step, x).findings
-    assert len(traces) == 1 and step._cache_size() <= 16
+    assert len(traces) == 1 and step._cache_size() == 1

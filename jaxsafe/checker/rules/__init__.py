@@ -1,22 +1,76 @@
-"""Every module in this folder is one rule, is named after it, and holds it as `RULE`."""
+"""The registry of rules. A built-in rule is a module here, named after it, that defines `RULE`."""
 
-import functools
 import importlib
-import pkgutil
+import re
+import typing
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from ...report import Severity
 
 if TYPE_CHECKING:
     from ..rule import Rule
 
-# Read off the file names, so that options can be validated before JAX is imported.
-NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
-EXEMPTABLE = frozenset(NAMES) - {"unchecked"}
+# Read off the files' text, so that options can be validated before JAX is imported.
+NAMES = tuple(
+    file.stem.replace("_", "-")
+    for file in sorted(Path(__file__).parent.glob("*.py"))
+    if re.search(rb"(?m)^RULE\b", file.read_bytes())
+)
+_registered: dict[str, "Rule"] = {}
 
 
-@functools.cache
+def register(rule: "Rule") -> "Rule":
+    """Add a rule to those that `check`, `jit`, the guard and the commands apply.
+
+    ```python
+    from jaxsafe.checker.rule import Rule, register
+
+    register(Rule("my-rule", "note", "It finds nothing.", lambda program, thresholds: []))
+    assert jaxsafe.check(jnp.sin, 1.0, ignore="my-rule").ok
+    ```
+
+    Args:
+        rule: The rule. It replaces one that was registered under the same name.
+
+    Returns:
+        `rule`.
+
+    Raises:
+        TypeError: If it is not a `Rule`.
+        ValueError: If its name is malformed or is a built-in rule's, or its severity is unknown.
+    """
+    from ..rule import Rule
+
+    if not isinstance(rule, Rule):
+        raise TypeError(f"register takes a jaxsafe.checker.rule.Rule, but got {rule!r:.80}.")
+    if rule.name in NAMES or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", rule.name):
+        raise ValueError(
+            f"A rule cannot be named {rule.name!r}. Use lower-case words joined by hyphens, "
+            "and not the name of a built-in rule."
+        )
+    if rule.severity not in typing.get_args(Severity):
+        raise ValueError(f"Unknown severity {rule.severity!r}. Use error, warning or note.")
+    _registered[rule.name] = rule
+    return rule
+
+
+def rule_names() -> tuple[str, ...]:
+    return (*NAMES, *_registered)
+
+
+def rule_named(name: str) -> "Rule":
+    module = f"{__name__}.{name.replace('-', '_')}"
+    return _registered.get(name) or importlib.import_module(module).RULE
+
+
 def all_rules() -> list["Rule"]:
-    return [importlib.import_module(f".{name.replace('-', '_')}", __name__).RULE for name in NAMES]
+    return list(map(rule_named, rule_names()))
+
+
+def exemptable() -> frozenset[str]:
+    return frozenset(rule_names()) - {"unchecked"}
 
 
 def exemptions(names: str | Iterable[str]) -> frozenset[str]:
@@ -28,6 +82,6 @@ def exemptions(names: str | Iterable[str]) -> frozenset[str]:
                 "'unchecked' cannot be exempted: what was not examined is never reported as safe. "
                 "Follow the finding's fix; for a gradient that you never take, pass wrt=None."
             )
-        if not isinstance(name, str) or name not in NAMES:
-            raise ValueError(f"Unknown rule {name!r}. The rules are: {', '.join(NAMES)}.")
+        if not isinstance(name, str) or name not in rule_names():
+            raise ValueError(f"Unknown rule {name!r}. The rules are: {', '.join(rule_names())}.")
     return frozenset(names)

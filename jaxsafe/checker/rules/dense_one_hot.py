@@ -4,7 +4,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from ..program import Op, Program, Value
+from ..._program.ir import Op, Program, Value
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
@@ -100,4 +100,5 @@ RULE = Rule(
     "warning",
     "The product does work for every class, where a lookup does it for one.",
     find,
+    is_about_source=True,
 )

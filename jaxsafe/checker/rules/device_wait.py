@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from ..loops import trip_count
-from ..program import Op, Program
+from ..._program.ir import Op, Program
+from ..._program.loops import trip_count
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 from .host_callback import is_error_check
@@ -18,7 +18,7 @@ def _waits(op: Op) -> bool:
         return trip_count(op) is None
     if op.name != "cond" or len(op.bodies) < 2:
         return False
-    # host-callback speaks for the cond of an error_if.
+    # The cond of an error_if is reported as host-callback.
     return not (any(i.name == "pure_callback" for i in op.descendants()) and is_error_check(op))
 
 
@@ -36,4 +36,5 @@ RULE = Rule(
     "note",
     "On a GPU the host picks the next kernel, so it must first copy the predicate back.",
     find,
+    is_about_source=True,
 )

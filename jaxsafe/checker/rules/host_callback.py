@@ -1,10 +1,13 @@
 from collections.abc import Iterator
 
-from ..._internals.jaxprs import CALLBACKS
-from ..program import Op, Program
+from ..._internals import names
+from ..._internals.calls import Enclosure
+from ..._internals.error_checks import is_error_if
+from ..._program.ir import Op, Program
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
+ON_FAILURE = "only on failure"
 _LOGGING = (
     "Return the value from the compiled function and show it outside. If the call is deliberate, "
     'put it in `with jaxsafe.allow("host-callback"):`.'
@@ -21,7 +24,7 @@ _CHECKING = (
 
 def is_error_check(op: Op) -> bool:
     """Whether `op` is a part of `eqx.error_if`."""
-    return any(frame.is_error_if for frame in op.stack.frames[:1])
+    return any(map(is_error_if, op.stack.frames[:1]))
 
 
 def _describe(op: Op) -> tuple[str, str]:
@@ -30,7 +33,7 @@ def _describe(op: Op) -> tuple[str, str]:
     if op.stack.is_breakpoint:
         return "jax.debug.breakpoint", "Remove the breakpoint."
     hint = _LOGGING if op.name.startswith(("debug", "io")) else _COMPUTING
-    return CALLBACKS.get(op.name, f"the lowering of `{op.name}`"), hint
+    return names.CALLBACK_PRIMITIVES.get(op.name, f"the lowering of `{op.name}`"), hint
 
 
 def _continues_a_check(op: Op) -> bool:
@@ -42,10 +45,12 @@ def _continues_a_check(op: Op) -> bool:
 def _calls(op: Op) -> bool:
     if op.outcome and op.outcome.calls_host:
         return True
-    if op.name not in CALLBACKS:
+    if op.name not in names.CALLBACK_PRIMITIVES:
         return False
-    # In a program with references the walk sees this body as written; the lowering has the truth.
-    return not (is_error_check(op) and any(o.name == "nan_on_error" for o in op.lineage()))
+    # An enclosure's body is listed as it was written only if the program has references. Lowering
+    # replaces its checks, and reports any callback that is left.
+    is_enclosed = any(outer.eqn.primitive in Enclosure.primitives for outer in op.lineage())
+    return not (is_error_check(op) and is_enclosed)
 
 
 def _fault(through: str, hint: str, op: Op | None) -> Fault:
@@ -55,7 +60,7 @@ def _fault(through: str, hint: str, op: Op | None) -> Fault:
         hint=hint,
         op=op,
         kind=through,
-        runs="only on failure" if op and is_error_check(op) else None,
+        runs=ON_FAILURE if op and is_error_check(op) else None,
     )
 
 

@@ -2,6 +2,8 @@ import jax
 
 from ..._internals.stacks import Stack, exception_stack, is_from_replay
 from ..._internals.tracing import read_of_a_tracer
+from ...report import Severity
+from .. import costs
 from ..rule import Fault, Rule
 
 _AS_NUMBER = (
@@ -29,14 +31,16 @@ _BY_ERROR = {
 }
 
 
-def from_exception(error: BaseException) -> Fault | None:
+def from_exception(error: BaseException, allowed: frozenset[str]) -> Fault | None:
     """The fault behind an exception from tracing, if Python tried to read a traced value."""
     read = read_of_a_tracer(error)
     if read is None:
         return None
     message, hint = _BY_ERROR.get(type(read), _AS_NUMBER)  # type: ignore[arg-type]
     stack, in_rule = exception_stack(error), is_from_replay(error)
-    return Fault(rule=RULE, message=message, hint=hint, stack=stack, is_transposed=in_rule)
+    return Fault(
+        rule=RULE, message=message, hint=hint, stack=stack, is_transposed=in_rule, allowed=allowed
+    )
 
 
 def eager_read(how: str, stack: Stack) -> Fault:
@@ -49,8 +53,36 @@ def eager_read(how: str, stack: Stack) -> Fault:
     )
 
 
+_STALL_HINTS = {
+    "bool() or a condition": "Test it only every so many steps, or decide inside the compiled "
+    "function with jnp.where, lax.cond or lax.while_loop.",
+    "block_until_ready": "Wait once, after the loop.",
+}
+_MINOR_HINT = "None is needed, as long as this line stays out of a training loop's every step."
+_STALL_HINT = (
+    "Collect the values in a list and read them after the loop, or read only every so many steps. "
+    "To show each step, read the value of an earlier step, which is ready by then."
+)
+
+
+def stall(how: str, stack: Stack, count: int, frequency: str, severity: Severity) -> Fault:
+    """A line at which Python waited for the step that it had just launched."""
+    return Fault(
+        rule=RULE,
+        message=f"Python waits for the device through {how}",
+        hint=_MINOR_HINT if severity == "note" else _STALL_HINTS.get(how, _STALL_HINT),
+        stack=stack,
+        count=count,
+        runs=frequency,
+        severity=severity,
+        cost=count * costs.STALL,
+    )
+
+
 RULE = Rule(
     "host-sync",
     "error",
     "The host must wait for the device to finish, and then copy the value back.",
+    tests_may_have=True,
+    prevents_compiling=True,
 )

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..locate import user_frame
-from ..program import Program
+from ..._program.ir import Program
+from ..._program.locate import user_frame
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
@@ -27,7 +27,7 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
     for value in program.constants:
         if value.users:
             frame = user_frame(value.users[0].stack)
-            by_line[frame and (frame.file, frame.span[0])].append(value)
+            by_line[frame and (frame.file, frame.line)].append(value)
     for values in by_line.values():
         total = sum(_bytes(value.constant) for value in values)
         if total >= thresholds.constant_bytes:

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ..._internals.lowering import Outcome
-from ..program import Op, Program
+from ..._program.ir import Op, Program
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 from . import unchecked
@@ -43,4 +43,5 @@ RULE = Rule(
     "error",
     "The program may run on a CPU, but it fails to compile for this platform.",
     find,
+    prevents_compiling=True,
 )

@@ -1,11 +1,10 @@
 import collections
-import dis
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from ..._internals.stacks import Stack
-from ..elements import READS, WRITES, Access, element_access, single_element
-from ..program import Op, Program, Value
+from ..._program.elements import READS, WRITES, Access, element_access, single_element
+from ..._program.ir import Op, Program, Value
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
@@ -18,7 +17,7 @@ _UNPACKS = {"UNPACK_SEQUENCE", "UNPACK_EX", "CALL_FUNCTION_EX", "LIST_EXTEND"}
 _TIGHT_LOOP = 10
 
 
-class Walk(NamedTuple):
+class ElementLoop(NamedTuple):
     """One expression that is run for element after element."""
 
     ops: list[Op]
@@ -29,7 +28,7 @@ class Walk(NamedTuple):
 def _access(op: Op) -> Access | None:
     if op.name not in _CANDIDATES:
         return None
-    avals, vmaps = [v.aval for v in op.eqn.invars], op.transforms.count("vmap")
+    avals, vmaps = [v.aval for v in op.eqn.invars], op.vmaps
     if op.name in _OF_REFERENCES:
         part = op.eqn.outvars[0].aval if op.name == "get" else avals[1]
         access = Access(op.shapes[0], 1) if part.size == 1 else None
@@ -92,7 +91,7 @@ def _scales_arrays(op: Op, value: Value, depth: int = 5) -> bool:
 
 
 def is_unpacking(stack: Stack) -> bool:
-    return any(dis.opname[f.code.co_code[f.offset]] in _UNPACKS for f in stack.frames[:1])
+    return any(frame.operation[0] in _UNPACKS for frame in stack.frames[:1])
 
 
 def _visited(ops: list[Op], thresholds: Thresholds) -> int:
@@ -122,7 +121,7 @@ def _visited(ops: list[Op], thresholds: Thresholds) -> int:
     return len(places)
 
 
-def walks(program: Program, thresholds: Thresholds) -> Iterator[Walk]:
+def element_loops(program: Program, thresholds: Thresholds) -> Iterator[ElementLoop]:
     groups = collections.defaultdict(list)
     for op in program.ops:
         if access := _access(op):
@@ -133,13 +132,13 @@ def walks(program: Program, thresholds: Thresholds) -> Iterator[Walk]:
         ops[0].stack.frames[:1] for (_, _, is_derived), ops in groups.items() if not is_derived
     }
     for (_, shape, is_derived), ops in groups.items():
-        # A transpose speaks only for reads whose values the program has no use for. It hides what
-        # they were for, so it is given the benefit of the doubt that coefficients get.
+        # Report transposed reads only if the forward reads were removed as dead code. What they
+        # were for is then unknown, so they get the higher threshold that coefficients have.
         if is_derived and ops[0].stack.frames[:1] in written:
             continue
         elements = _visited(ops, thresholds)
         if elements >= (thresholds.unrolled_steps if is_derived else 1):
-            yield Walk(ops, shape, elements)
+            yield ElementLoop(ops, shape, elements)
 
 
 def fault(
@@ -159,7 +158,7 @@ def fault(
 
 
 def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
-    for ops, shape, elements in walks(program, thresholds):
+    for ops, shape, elements in element_loops(program, thresholds):
         yield fault(ops[0].name, shape, elements, op=ops[0])
 
 
@@ -168,4 +167,7 @@ RULE = Rule(
     "error",
     "Each element becomes operations of its own, so compile time and run time grow with the array.",
     find,
+    is_about_source=True,
+    tests_may_have=True,
+    prevents_compiling=True,
 )

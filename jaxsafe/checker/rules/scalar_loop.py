@@ -1,9 +1,9 @@
 import math
 from collections.abc import Iterator
 
-from ..elements import READS, WRITES
-from ..loops import is_loop, trip_count
-from ..program import Op, Program
+from ..._program.elements import READS, WRITES
+from ..._program.ir import Op, Program
+from ..._program.loops import is_loop, trip_count
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
@@ -54,4 +54,5 @@ RULE = Rule(
     "warning",
     "A GPU launches kernels for every step, and each keeps one of its thousands of cores busy.",
     find,
+    is_about_source=True,
 )

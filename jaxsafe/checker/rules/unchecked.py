@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ..._internals.stacks import Stack, exception_stack
-from ..program import Program
+from ..._program.ir import Program
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
@@ -50,9 +50,41 @@ def too_long(limit: int, stack: Stack) -> Fault:
     )
 
 
-def precompiled() -> Fault:
+def own_failure(activity: str, error: BaseException, stack: Stack | None = None) -> Fault:
     return Fault(
         rule=RULE,
+        message=f"jaxsafe itself failed while {activity}, so that was left out ({reason(error)})",
+        hint="This is a fault of jaxsafe's, not of the program. Report it with this message.",
+        stack=stack,
+        kind=activity,
+        is_jaxsafes_own=True,
+    )
+
+
+def blind(blind_spot: str) -> Fault:
+    return Fault(
+        rule=RULE,
+        message=blind_spot,
+        hint="A dependency has changed a private name. Upgrade jaxsafe, or go back to the versions "
+        "of JAX and Equinox that worked.",
+        kind=blind_spot.partition(" with ")[0],
+        is_jaxsafes_own=True,
+    )
+
+
+def untraced(stack: Stack) -> Fault:
+    return Fault(
+        rule=RULE,
+        message="JAX no longer has the trace of this compiled function, so it was not examined",
+        hint="Call it for the first time inside the guard, or examine it with jaxsafe.check.",
+        stack=stack,
+    )
+
+
+def precompiled(stack: Stack) -> Fault:
+    return Fault(
+        rule=RULE,
+        stack=stack,
         message="this program was compiled ahead of time outside the guard, so it was not examined",
         hint="Lower and compile it inside the guard, or call the jitted function itself.",
     )
@@ -67,4 +99,10 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
         )
 
 
-RULE = Rule("unchecked", "error", "What could not be examined may hide any fault.", find)
+RULE = Rule(
+    "unchecked",
+    "error",
+    "What could not be examined may hide any fault.",
+    find,
+    prevents_compiling=True,
+)

@@ -1,17 +1,15 @@
 import collections
-import dis
 import functools
 import itertools
 from collections.abc import Iterator
-from types import CodeType
 from typing import NamedTuple
 
 from ..._internals.stacks import Frame, Stack, read_stack
-from ..locate import is_framework
-from ..program import Op, Program
+from ..._program.ir import Op, Program
+from ..._program.locate import is_framework
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
-from .scalar_indexing import walks
+from .scalar_indexing import element_loops
 
 # A loop that still meets this many new arrays in its second half is a stack of layers, or a pass
 # over parameters. Each step has its own weights, so there is nothing to scan over.
@@ -31,24 +29,13 @@ class _Step(NamedTuple):
     """The Python loops around it, outermost first."""
 
 
-@functools.lru_cache(maxsize=4096)
-def _loop_ranges(code: CodeType) -> list[range]:
-    """The bytecode of each loop in a function, outermost first."""
-    ends: dict[int, int] = {}
-    for instruction in dis.get_instructions(code):
-        if "BACKWARD" in instruction.opname:
-            ends[instruction.argval] = instruction.offset
-    return [range(start, end + 1) for start, end in sorted(ends.items())]
-
-
 def _loops_around(frames: tuple[Frame, ...], within: int) -> tuple[_Loop, ...]:
     # A framework's loops, such as one that diffrax unrolls on purpose, are not the user's fault.
     own = [index for index in reversed(range(within)) if not is_framework(frames[index])]
     loops = tuple(
         _Loop(Frame(frames[index].code, loop.start), frames[index + 1 :])
         for index in own
-        for loop in _loop_ranges(frames[index].code)
-        if frames[index].offset in loop
+        for loop in frames[index].loops
     )
     if not loops and len(own) > 1:  # reduce, map and recursion loop with no bytecode for it
         return (_Loop(frames[own[0]], frames[own[0] + 1 :]),)
@@ -109,8 +96,8 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
         )
 
     @functools.cache
-    def walked() -> set[Op]:
-        return {op for walk in walks(program, thresholds) for op in walk.ops}
+    def indexed() -> set[Op]:
+        return {op for loop in element_loops(program, thresholds) for op in loop.ops}
 
     for block in program.blocks:
         if len(block.ops) < thresholds.unrolled_steps:
@@ -123,8 +110,10 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
         ]
         for loop, ops, copies in _long_loops(steps, 0, thresholds.unrolled_steps):
             inside = (inner for op in ops for inner in (op, *op.descendants()))
-            if any(o in walked() or any(v.producer in walked() for v in o.inputs) for o in inside):
-                continue  # scalar-indexing has said it already
+            if any(
+                o in indexed() or any(v.producer in indexed() for v in o.inputs) for o in inside
+            ):
+                continue  # scalar-indexing reports this loop
             yield Fault(
                 rule=RULE,
                 message=f"a Python loop is copied into the program {copies:,} times",
@@ -140,4 +129,5 @@ RULE = Rule(
     "warning",
     "XLA compiles every copy, and again in the gradient, so compile time grows with the steps.",
     find,
+    is_about_source=True,
 )

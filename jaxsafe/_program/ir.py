@@ -1,4 +1,4 @@
-"""What the rules read: every operation of a program, and the values between them."""
+"""A flat IR: every operation of a program, and the values between them."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._internals import tracing
+from .._internals import names, tracing
 from .._internals.jaxprs import Equation
 from .._internals.lowering import Outcome
 from .._internals.stacks import Stack, read_stack
@@ -18,6 +18,8 @@ from .._internals.stacks import Stack, read_stack
 class Value:
     """An array, followed in and out of calls, and into loops and branches."""
 
+    type: Any
+    """JAX's abstract value, with its `shape` and `dtype`, where it first appears."""
     producer: "Op | None" = None
     constant: Any = None
     """What it holds, if it is a literal or was captured."""
@@ -38,7 +40,17 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Op:
-    """One equation, at one place in the program."""
+    """One equation, at one place in the program.
+
+    Attributes:
+        eqn: The equation.
+        parent: The call, loop or branch that holds it.
+        position: Its index in `Program.ops`.
+        inputs: Its operands.
+        outputs: Its results. Those of a call are the values that its body returns.
+        bodies: What it runs, if it is a call, a loop or a branch, or is lowered to other equations.
+        outcome: What lowering it came to, if that was an expansion, a callback or an error.
+    """
 
     eqn: Equation
     parent: "Op | None"
@@ -74,6 +86,7 @@ class Op:
             op = op.parent
 
     def descendants(self) -> Iterator["Op"]:
+        """Each operation inside this one, at any depth."""
         for body in self.bodies:
             for op in body.ops:
                 yield op
@@ -85,6 +98,7 @@ class Op:
 
     @property
     def scopes(self) -> list[str]:
+        """The names of the `jax.named_scope`s around it."""
         return [s for op in self.lineage() for s in tracing.scopes(op.eqn.source_info.name_stack)]
 
     @functools.cached_property
@@ -94,8 +108,13 @@ class Op:
         return own + self.parent.transforms if self.parent else own
 
     @property
+    def vmaps(self) -> int:
+        """How many `vmap`s it is under."""
+        return self.transforms.count(names.VMAP)
+
+    @property
     def is_transposed(self) -> bool:
-        return "transpose" in self.transforms
+        return names.TRANSPOSE in self.transforms
 
 
 @dataclasses.dataclass(eq=False)
@@ -109,7 +128,11 @@ class Block:
 
 @dataclasses.dataclass
 class Program:
+    """A jaxpr as it is lowered for a platform."""
+
     platform: str
+    inputs: list[Value] = dataclasses.field(default_factory=list)
+    outputs: list[Value] = dataclasses.field(default_factory=list)
     ops: list[Op] = dataclasses.field(default_factory=list)
     """Every operation that can run, at any depth, in order."""
     blocks: list[Block] = dataclasses.field(default_factory=list)

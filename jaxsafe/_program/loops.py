@@ -2,7 +2,9 @@
 
 import math
 
-from .program import Op, Value
+from .._internals import names
+from .control_flow import While
+from .ir import Op, Value
 
 # For each comparison: the direction in which a counter on its left must move, and whether the
 # bound itself is visited.
@@ -35,14 +37,15 @@ def trip_count(loop: Op) -> int | None:
         return None
     direction, inclusive = _COMPARISONS[comparison.name]
     counter, bound = map(_uncast, comparison.inputs)
-    carried = len(body.outputs)
-    if bound in test.inputs[-carried:]:
+    layout = While(loop.eqn)
+    tested = layout.carry_of(test.inputs)
+    if bound in tested:
         counter, bound, direction = bound, counter, -direction
-    if not carried or counter not in test.inputs[-carried:]:
+    if counter not in tested:
         return None
-    slot = test.inputs[-carried:].index(counter)
-    start, stop = loop.inputs[-carried:][slot].number(), bound.number()
-    stride = _stride(body.inputs[-carried:][slot], body.outputs[slot])
+    slot = tested.index(counter)
+    start, stop = layout.carry_of(loop.inputs)[slot].number(), bound.number()
+    stride = _stride(layout.carry_of(body.inputs)[slot], body.outputs[slot])
     if not (isinstance(start, int) and isinstance(stop, int) and isinstance(stride, int)):
         return None
     if stride * direction <= 0:
@@ -51,4 +54,4 @@ def trip_count(loop: Op) -> int | None:
 
 
 def is_loop(op: Op) -> bool:
-    return op.name in ("scan", "while")
+    return op.name in names.LOOP_PRIMITIVES

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-READS = frozenset({"slice", "dynamic_slice", "gather", "unstack", "split"})
-WRITES = frozenset(
-    {"dynamic_update_slice", "scatter", "scatter-add", "scatter-sub", "scatter-mul"}
-    | {"scatter-min", "scatter-max"}
-)
+from .._internals.names import READ_PRIMITIVES as READS
+from .._internals.names import WRITE_PRIMITIVES as WRITES
+
+__all__ = ["READS", "WRITES", "Access", "element_access", "single_element"]
 
 
 class Access(NamedTuple):

@@ -1,7 +1,7 @@
-"""Trace a call, and its gradient, from nothing but the types of its arrays."""
+"""Trace a call from nothing but the types of its arrays."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +13,6 @@ from jaxtyping import PyTree
 from .._internals import jaxprs
 from .._internals.jaxprs import Jaxpr
 
-GRADIENT_GROWTH = 5
-"""How many times the equations of a function its gradient may have."""
-
 
 def _is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
@@ -23,16 +20,17 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref)
 
 
-def _is_floating(array: Any) -> bool:
+def is_floating(array: Any) -> bool:
+    """Whether an array or an abstract value has a real or complex floating type."""
     dtype = getattr(array, "dtype", None)
     return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 
-def _has_gradient(leaf: Any) -> bool:
-    return _is_array(leaf) and not isinstance(leaf, jax.Ref) and _is_floating(leaf)
+def has_gradient(leaf: Any) -> bool:
+    return _is_array(leaf) and not isinstance(leaf, jax.Ref) and is_floating(leaf)
 
 
-def _type_only(array: Any) -> Any:
+def type_only(array: Any) -> Any:
     if isinstance(array, np.ndarray | np.generic):  # spares JAX a copy to the canonical dtype
         return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
     return array
@@ -40,7 +38,7 @@ def _type_only(array: Any) -> Any:
 
 def with_floats_traced(argument: PyTree) -> PyTree:
     """Python floats are settings, unless they are all that an argument has to differentiate."""
-    if any(map(_has_gradient, jax.tree.leaves(argument))):
+    if any(map(has_gradient, jax.tree.leaves(argument))):
         return argument
 
     def traced(leaf: Any) -> Any:
@@ -94,32 +92,5 @@ def trace_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         rebuilds.append(result.rebuild)
         return result.arrays
 
-    jaxpr = jax.make_jaxpr(flat)(*map(_type_only, call.arrays))
+    jaxpr = jax.make_jaxpr(flat)(*map(type_only, call.arrays))
     return TracedCall(jaxpr, call.arrays, rebuilds[0])
-
-
-def differentiable_inputs(args: Sequence[Any], wrt: Sequence[int]) -> list[int]:
-    """The positions, among a `TracedCall`'s inputs, of the floating arrays of `args[wrt]`."""
-    arrays = [(i, array) for i, arg in enumerate(args) for array in Split.of(arg).arrays]
-    return [n for n, (i, array) in enumerate(arrays) if i in wrt and _has_gradient(array)]
-
-
-def has_floating_result(jaxpr: Jaxpr) -> bool:
-    return any(map(_is_floating, jaxpr.out_avals))
-
-
-def trace_gradient(call: TracedCall, chosen: Sequence[int]) -> Jaxpr:
-    """The results, and the VJP of every floating one for the `chosen` inputs."""
-
-    def value_and_vjp(*inputs: Any) -> Any:
-        def results(*varied: Any) -> tuple[list[Any], list[Any]]:
-            replaced = dict(zip(chosen, varied))
-            merged = [replaced.get(i, value) for i, value in enumerate(inputs)]
-            outputs = jaxprs.evaluate(call.jaxpr, call.jaxpr.consts, merged)
-            floating = [_is_floating(aval) for aval in call.jaxpr.out_avals]
-            return eqx.partition(list(outputs), floating)
-
-        floating, pullback, others = jax.vjp(results, *(inputs[i] for i in chosen), has_aux=True)
-        return floating, others, pullback(floating)
-
-    return jax.make_jaxpr(value_and_vjp)(*map(_type_only, call.inputs))

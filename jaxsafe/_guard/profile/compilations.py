@@ -1,0 +1,53 @@
+"""Notice a line whose eager operations, or whose `.lower().compile()`, compile step after step."""
+
+import dataclasses
+import threading
+from collections.abc import Hashable, Iterator
+
+from ..._internals.stacks import Stack
+from ..._program.locate import acting_library, user_frame
+from ...checker.allow import allowed_now
+from ...checker.rule import Fault
+from ...checker.rules import recompile
+from ...checker.thresholds import Thresholds
+
+
+@dataclasses.dataclass
+class _Line:
+    stack: Stack
+    allowed: frozenset[str]
+    count: int = 0
+    seconds: float = 0.0
+    steps: int = 0
+    """After how many different steps it has compiled."""
+    latest_step: int = -1
+
+
+class Compilations:
+    """The compilations that are not those of a step's own function, which `Recompiles` explains."""
+
+    def __init__(self, thresholds: Thresholds):
+        self._least = 2 * thresholds.recompiled_shapes
+        self._lines: dict[Hashable, _Line] = {}
+        self._pending: dict[int, list[tuple[Stack, frozenset[str], float, int]]] = {}
+        """For each thread, those since its latest launch, which may yet turn out to be a step's."""
+
+    def compiled(self, stack: Stack, seconds: float, step: int) -> None:
+        self.launched(is_explained=False)
+        self._pending[threading.get_ident()] = [(stack, allowed_now.get(), seconds, step)]
+
+    def launched(self, is_explained: bool) -> None:
+        for stack, allowed, seconds, step in self._pending.pop(threading.get_ident(), ()):
+            if not is_explained and (user := user_frame(stack)):
+                line = self._lines.setdefault(
+                    (user.file, user.line, allowed), _Line(stack, allowed)
+                )
+                line.count, line.seconds = line.count + 1, line.seconds + seconds
+                line.steps, line.latest_step = line.steps + (step != line.latest_step), step
+
+    def faults(self) -> Iterator[Fault]:
+        for line in list(self._lines.values()):
+            if line.steps >= self._least:
+                fault = recompile.at_line(line.stack, line.count, line.seconds)
+                severity = "note" if acting_library(line.stack) else None
+                yield dataclasses.replace(fault, allowed=line.allowed, severity=severity)  # type: ignore[arg-type]

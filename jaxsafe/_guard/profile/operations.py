@@ -1,0 +1,120 @@
+"""Count the eager operations that each line launches, each time that it runs.
+
+Python does not say when a line starts or ends without slowing every line. So a line's *run* ends
+when an operation is launched from elsewhere, when an iteration ends, or when the run's first
+operation comes again after many others.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Hashable, Iterator
+
+from ..._internals.stacks import CallPath, Stack
+from ..._program.locate import is_users, user_frame
+from ...checker.allow import allowed_now
+from ...checker.rule import Fault
+from ...checker.rules import eager_dispatch
+from ...checker.thresholds import Thresholds
+
+
+@dataclasses.dataclass(eq=False)
+class _Line:
+    stack: Stack
+    is_in_loop: bool
+    allowed: frozenset[str]
+    callers: set["_Line"] = dataclasses.field(default_factory=set)
+    runs: int = 0
+    """How many of its runs were long."""
+    operations: int = 0
+    iterations: int = 0
+    """How many iterations had such a run."""
+    latest_iteration: int = -1
+
+
+@dataclasses.dataclass(slots=True)
+class _Run:
+    line: _Line
+    first: Hashable
+    iteration: int
+    operations: int = 0
+    since_first: int = 0
+
+
+class Operations:
+    def __init__(self, thresholds: Thresholds):
+        self._least, self._repeats = thresholds.eager_operations, thresholds.eager_repeats
+        self._lines: dict[Hashable, _Line] = {}
+        self._runs: dict[int, list[_Run]] = {}
+        """For each thread, one run for each of the user's lines on its stack, outermost first."""
+        self._lines_at = functools.lru_cache(4096)(functools.partial(_lines_at, self._lines))
+
+    def launch(self, path: CallPath, name: str, iteration: int) -> None:
+        runs = self._runs.setdefault(threading.get_ident(), [])
+        lines, operation = self._lines_at(path, allowed_now.get()), (path, name)
+        self._leave(runs, lines)
+        runs += (_Run(line, operation, iteration) for line in lines[len(runs) :])
+        for run in runs:
+            if run.first == operation:
+                if run.since_first >= self._least:
+                    self._end(run)
+                run.since_first = 0
+            run.operations += 1
+            run.since_first += 1
+
+    def step(self, path: CallPath, starts_iteration: bool) -> None:
+        if runs := self._runs.get(threading.get_ident()):
+            self._leave(runs, () if starts_iteration else self._lines_at(path, allowed_now.get()))
+
+    def _leave(self, runs: list[_Run], lines: tuple[_Line, ...]) -> None:
+        """End the runs of the lines that are no longer on the stack."""
+        shared = 0
+        while shared < min(len(runs), len(lines)) and runs[shared].line is lines[shared]:
+            shared += 1
+        while len(runs) > shared:
+            self._end(runs.pop())
+
+    def _end(self, run: _Run) -> None:
+        if run.operations >= self._least:
+            line = run.line
+            line.runs += 1
+            line.operations += run.operations
+            line.iterations += line.latest_iteration != run.iteration
+            line.latest_iteration = run.iteration
+        run.operations = 0
+
+    def faults(self, steps: int, iterations: int) -> Iterator[Fault]:
+        totals = {line: (line.runs, line.operations) for line in list(self._lines.values())}
+        for run in [run for runs in list(self._runs.values()) for run in runs]:
+            if run.operations >= self._least:
+                runs, operations = totals[run.line]
+                totals[run.line] = runs + 1, operations + run.operations
+        found = [line for line in totals if totals[line][0] >= self._repeats and line.is_in_loop]
+        # A line is reported for what it launches only if no line that it calls is.
+        explained = {caller for line in found for caller in line.callers - {line}}
+        for line in found:
+            runs, operations = totals[line]
+            # Building a model repeats too, but all before the first step.
+            is_setup = iterations >= self._repeats and line.iterations <= 1
+            is_minor = operations < steps or (is_setup and operations < 10_000)
+            if line not in explained:
+                fault = eager_dispatch.fault(operations, runs, line.stack)
+                severity = "note" if is_minor else None
+                yield dataclasses.replace(fault, allowed=line.allowed, severity=severity)  # type: ignore[arg-type]
+
+
+def _lines_at(
+    known: dict[Hashable, _Line], path: CallPath, allowed: frozenset[str]
+) -> tuple[_Line, ...]:
+    frames, innermost = path.stack.frames, user_frame(path.stack)
+    lines: list[_Line] = []
+    is_in_loop = False
+    for depth, frame in reversed(list(enumerate(frames))):
+        is_in_loop |= bool(frame.loops)
+        if is_users(frame) or frame == innermost:
+            new = _Line(Stack(frames[depth:]), is_in_loop, allowed)
+            line = known.setdefault((frame.file, frame.line, allowed), new)
+            line.is_in_loop |= is_in_loop
+            line.callers.update(lines)
+            lines += [line] * (line not in lines)
+    return tuple(lines)

@@ -1,0 +1,129 @@
+"""Count the stalls of each line: Python waits for work just launched, and then launches more."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from ..._internals.requests import Request
+from ..._internals.stacks import Frame, Stack
+from ..._program.locate import acting_library, library_of, place_of, user_frame
+from ...checker.allow import allowed_now
+from ...checker.rule import Fault
+from ...checker.rules import host_sync
+from ...checker.thresholds import Thresholds
+from ...report import Location, Severity
+from ...report.units import counted
+from .timeline import Origin, Site, Timeline
+
+# Two stalls belong to one loop if no more than this many iterations lie between them.
+_CONSECUTIVE = 2
+
+
+@dataclasses.dataclass(eq=False)
+class _Line:
+    stack: Stack
+    spelling: str
+    severity: Severity
+    """Its severity if it stalls on most steps of a loop."""
+    is_explicit: bool
+    allowed: frozenset[str]
+    after: collections.Counter[Site | None] = dataclasses.field(default_factory=collections.Counter)
+    """Its stalls, by the site of the step that it waited for."""
+    consecutive: int = 0
+    is_followed: bool = False
+    """Whether a step has come after one of its reads."""
+    others: collections.Counter[Frame] = dataclasses.field(default_factory=collections.Counter)
+    """The reads that shared its stalls, and would each stall if this one were removed."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stalled: dict[bool, _Line] = {}
+        """The first line to read since the latest step: a library's own, and any other."""
+        self.shared: set[Frame] = set()
+        self.latest_iteration: dict[_Line, int] = {}
+
+
+class Stalls:
+    def __init__(self, timeline: Timeline, thresholds: Thresholds):
+        self._timeline, self._least = timeline, thresholds.stalled_steps
+        self._lines: dict[Hashable, _Line] = {}
+        self._thread = _Thread()
+
+    def step(self) -> None:
+        thread = self._thread
+        if thread.stalled:
+            for line in thread.stalled.values():
+                line.is_followed = True
+            thread.stalled, thread.shared = {}, set()
+
+    def read(self, arrays: Sequence[Any], request: Request, stack: Stack) -> None:
+        timeline, thread, user = self._timeline, self._thread, user_frame(stack)
+        library = acting_library(stack)
+        origin = next(filter(None, map(timeline.origin_of, arrays)), None)
+        if library and request.spelling == "block_until_ready" and _is_own(user, origin):
+            if timeline.site and (origin or timeline.is_unrecorded):
+                timeline.site.library_wait = stack.frames[0]
+            return
+        is_recent = origin is not None or timeline.is_unrecorded
+        timeline.expect_reads()
+        if not is_recent or user is None:
+            return
+        # A library that is handed a number is logging it. One that is handed more is plotting or
+        # saving it, which no loop does on most steps without meaning to.
+        is_own = bool(library) and (_is_own(user, origin) or arrays[0].size > 1)
+        if (first := thread.stalled.get(is_own)) is not None:
+            if not is_own and user not in thread.shared:
+                thread.shared.add(user)
+                first.others[user] += 1
+            return
+
+        severity: Severity = "warning" if request.is_explicit or library else "error"
+        spelling = f"a read inside {library}" if library else request.spelling
+        key = user.file, user.line, is_own, allowed_now.get()
+        if (line := self._lines.get(key)) is None:
+            severity = "note" if is_own else severity
+            line = _Line(stack, spelling, severity, request.is_explicit, allowed_now.get())
+            self._lines[key] = line
+        elif severity == "error" and line.severity == "warning":
+            line.stack, line.spelling, line.severity = stack, spelling, severity
+        line.after[timeline.site] += 1
+        since = timeline.iteration - thread.latest_iteration.get(line, -_CONSECUTIVE - 1)
+        line.consecutive += since <= _CONSECUTIVE
+        thread.latest_iteration[line] = timeline.iteration
+        thread.stalled[is_own] = line
+
+    def faults(self, steps: int) -> Iterator[Fault]:
+        for line in list(self._lines.values()):
+            after = dict(line.after)
+            stalls = sum(after.values())
+            looping = [site for site, count in after.items() if site and 2 * count > site.steps]
+            in_loop = sum(after[site] for site in looping)
+            if in_loop >= self._least and 2 * line.consecutive >= stalls:
+                yield _in_loop(line, in_loop, looping)
+            elif line.is_followed or not line.is_explicit:
+                frequency = f"on {stalls:,} of {counted(steps, 'step')}"
+                frequency = frequency if 1 < stalls <= steps else "once"
+                fault = host_sync.stall(line.spelling, line.stack, stalls, frequency, "note")
+                yield dataclasses.replace(fault, allowed=line.allowed)
+
+
+def _is_own(user: Frame | None, origin: Origin | None) -> bool:
+    """Whether an array that a library reads was made during this same call of the library."""
+    return origin is None or user in origin.path.stack.frames
+
+
+def _in_loop(line: _Line, stalls: int, sites: list[Site]) -> Fault:
+    frequency = f"on {stalls:,} of {counted(sum(site.steps for site in sites), 'step')}"
+    fault = host_sync.stall(line.spelling, line.stack, stalls, frequency, line.severity)
+    hint, here = fault.hint, user_frame(line.stack)
+    if wait := next((site.library_wait for site in sites if site.library_wait), None):
+        hint += (
+            f" The step's jit, from {library_of(wait)}, waits for each call too; jax.jit does not."
+        )
+    others = (frame for frame, count in list(line.others.items()) if 2 * count > stalls)
+    places = {place_of(frame)[:3] for frame in others} - {here and place_of(here)[:3]}
+    also_at = tuple(Location("also", *place) for place in sorted(places))
+    return dataclasses.replace(fault, hint=hint, also_at=also_at, allowed=line.allowed)

@@ -1,0 +1,130 @@
+"""The one driver that traces a function's passes, for every tool."""
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from .._internals import jaxprs
+from .._internals.jaxprs import Jaxpr
+from .trace import (
+    Split,
+    TracedCall,
+    has_gradient,
+    is_floating,
+    trace_call,
+    type_only,
+    with_floats_traced,
+)
+
+Wrt = int | Sequence[int] | None
+Around = Callable[[bool], contextlib.AbstractContextManager[None]]
+"""Gives the context in which to trace a pass. Its argument is true for the gradient."""
+
+
+@dataclasses.dataclass
+class Gradient:
+    """A function's results and their VJP, as one program.
+
+    Attributes:
+        jaxpr: It takes the call's arrays, then a cotangent for each floating result. It returns
+            the floating results, the other results, and a gradient for each chosen array.
+        residuals: The variables of `jaxpr` that the forward half saves for the backward half.
+    """
+
+    jaxpr: Jaxpr
+    residuals: list[Any]
+
+
+class Passes:
+    """`fn(*args, **kwargs)` and its gradient. `fn` runs once, when a pass is first asked for."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        wrt: Wrt,
+        around: Around,
+    ):
+        positions = _positions(wrt, len(args))
+        self._args = tuple(
+            with_floats_traced(a) if i in positions else a for i, a in enumerate(args)
+        )
+        self._fn, self._kwargs, self._positions, self._around = fn, kwargs, positions, around
+
+    @functools.cached_property
+    def forward(self) -> TracedCall:
+        with self._around(False):
+            return trace_call(self._fn, self._args, self._kwargs)
+
+    @functools.cached_property
+    def chosen(self) -> list[int]:
+        """The positions, among the call's arrays, of the floating ones in `args[wrt]`."""
+        arrays = [(i, array) for i, arg in enumerate(self._args) for array in Split.of(arg).arrays]
+        return [n for n, (i, a) in enumerate(arrays) if i in self._positions and has_gradient(a)]
+
+    @property
+    def is_differentiable(self) -> bool:
+        return bool(self.chosen) and any(map(is_floating, self.forward.jaxpr.out_avals))
+
+    def gradient(self, seed: Callable[[list[Any]], list[Any]] | None = None) -> Gradient:
+        """Trace the VJP of the forward jaxpr.
+
+        Args:
+            seed: Makes the cotangents from the floating results, so that they are not inputs.
+        """
+        call, chosen = self.forward, self.chosen
+        is_float = list(map(is_floating, call.jaxpr.out_avals))
+        cotangents = [] if seed else [a for a, f in zip(call.jaxpr.out_avals, is_float) if f]
+
+        def value_and_vjp(inputs: list[Any], cotangents: list[Any]) -> Any:
+            def results(*varied: Any) -> tuple[list[Any], list[Any]]:
+                replaced = dict(zip(chosen, varied))
+                merged = [replaced.get(i, value) for i, value in enumerate(inputs)]
+                outputs = jaxprs.evaluate(call.jaxpr, call.jaxpr.consts, merged)
+                floating, others = eqx.partition(list(outputs), is_float)
+                return jax.tree.leaves(floating), others
+
+            floating, pullback, others = jax.vjp(
+                results, *(inputs[i] for i in chosen), has_aux=True
+            )
+            saved = [leaf for leaf in jax.tree.leaves(pullback) if _is_traced_array(leaf)]
+            return (floating, others, pullback(seed(floating) if seed else cotangents)), saved
+
+        trace = jax.make_jaxpr(value_and_vjp, return_shape=True)
+        with self._around(True):
+            jaxpr, (_, saved) = trace(list(map(type_only, call.inputs)), cotangents)
+        count = len(jaxpr.out_avals) - len(saved)
+        return Gradient(jaxprs.with_first_outputs(jaxpr, count), jaxpr.jaxpr.outvars[count:])
+
+
+def _is_traced_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer) and isinstance(jax.typeof(leaf), jax.core.ShapedArray)
+
+
+def _positions(wrt: Wrt, count: int) -> tuple[int, ...]:
+    if wrt is None or (count == 0 and wrt == 0):
+        return ()
+    positions = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,)
+    valid = []
+    for position in positions:
+        if isinstance(position, bool) or not isinstance(position, numbers.Integral):
+            raise TypeError(f"wrt must be an index, a tuple of indices or None, not {wrt!r}.")
+        if not -count <= int(position) < count:
+            raise ValueError(
+                f"wrt={wrt!r} is out of range for {count} argument{'s' * (count != 1)}. "
+                "Pass the position of one of them, or None for the forward pass alone."
+            )
+        valid.append(int(position) % count)
+    return tuple(valid)
+
+
+def name_of(fn: object) -> str:
+    named = getattr(fn, "func", fn)  # functools.partial
+    return getattr(named, "__name__", type(named).__name__)
