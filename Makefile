@@ -11,7 +11,7 @@ demo: $(VENV)/.core
 	@$(BIN)/jaxsafe check examples/clipped_gradient.py; test $$? -eq 1
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(ONLY)
 
 # XLA's GPU compiler, which needs no GPU. The download is about 4 GB.
 test-cuda: $(VENV)/.test $(VENV)/.cuda13

@@ -23,7 +23,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Finding faults: [checking.md, rules.md, guard.md, pytest.md, preview.md]
+  - Finding faults: [profile.md, checking.md, rules.md, guard.md, pytest.md, preview.md]
   - Modules:
       - nan-on-error.md
       - one-hot.md

@@ -1,6 +1,7 @@
 import os
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Workers and child processes share one GPU, so none may take most of it at its start.
@@ -21,3 +22,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_rule_outlives_its_test(monkeypatch):
+    monkeypatch.setattr("jaxsafe.checker.rules._registered", {})

@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import types
 
 import jax
 import numpy as np
@@ -99,3 +100,16 @@ def assert_close(actual, expected, tolerance=1e-5):
 def primitives(fn, *args):
     """The names of all the primitives that a function uses, at any depth."""
     return set(re.findall(r"= ([\w-]+)", str(jax.make_jaxpr(fn)(*args))))
+
+
+def profiled(fn, *args, **options):
+    with setting_up(), jaxsafe.guard("profile", **options) as guard:
+        fn(*args)
+    return guard.report
+
+
+def installed(source, name="somelib"):
+    """A module that seems to have been installed by pip."""
+    module = types.ModuleType(name)
+    exec(compile(source, f"/venv/site-packages/{name}/__init__.py", "exec"), vars(module))
+    return module

@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 from pathlib import Path
@@ -61,3 +62,18 @@ def test_the_readme_shows_the_real_report(capfd, monkeypatch):
     assert main(["check", "examples/clipped_gradient.py"]) == 1
     assert capfd.readouterr().out in (ROOT / "README.md").read_text()
     assert main(["check", "examples/clipped_gradient.py:repaired", "--strict"]) == 0
+
+
+def public_objects():
+    for module in (jaxsafe, jaxsafe.nn):
+        for name in set(module.__all__) - {"nn"}:
+            yield name, getattr(module, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), sorted(public_objects()), ids=lambda x: x if isinstance(x, str) else ""
+)
+def test_a_public_name_has_an_example_and_explains_its_arguments(name, value):
+    assert "```python" in value.__doc__
+    if inspect.isfunction(value):
+        assert all(f"{section}:\n" in value.__doc__ for section in ("Args", "Returns", "Raises"))

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 SUITE = """
@@ -96,3 +98,36 @@ def test_the_transfer_guard_covers_calls_and_not_fixtures(pytester):
 def test_an_unknown_rule(suite):
     result = suite.runpytest_subprocess("--jaxsafe", "--jaxsafe-ignore", "sync")
     result.stderr.fnmatch_lines("*Unknown rule 'sync'*")
+
+
+def test_an_installed_project_an_earlier_context_and_a_warm_function(pytester, monkeypatch):
+    pytester.makepyprojecttoml('[project]\nname = "My-Models"')
+    library = pytester.mkdir("site-packages")
+    (library / "my_models.py").write_text("def loss(x):\n    return float(x.sum())\n")
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    pytester.makepyfile("""
+        import asyncio, chex, jax, jax.numpy as jnp, my_models, pytest
+
+        def test_installed():
+            assert my_models.loss(jnp.ones(4)) == 4
+
+        @pytest.fixture
+        def runner():  # as pytest-asyncio and anyio have
+            with asyncio.Runner() as runner:
+                runner.get_loop()
+                yield runner
+
+        def test_async(runner):
+            async def work():
+                jax.jit(lambda x: jax.debug.callback(id, x))(1.0)
+            runner.run(work())
+
+        double = jax.jit(chex.assert_max_traces(lambda x: 2 * x, n=1))
+        double(1.0)
+
+        def test_warm():
+            double(1.0)
+    """)
+    result = pytester.runpytest_subprocess("--jaxsafe")
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(["*--> my_models.py:2*", "error?host-callback*"])

@@ -198,15 +198,15 @@ class _Summariser:
             self.static((*at, i), label + suffix, part, {} if suffix and owner else owner)
 
     def tree(self, at: tuple[Hashable, ...], label: str, node: Any, all_traced: bool) -> None:
-        if not jax.tree_util.all_leaves([node]):
-            children, data = jax.tree_util.flatten_one_level_with_keys(node)
+        children, structure = jax.tree.flatten_with_path(node, lambda child: child is not node)
+        if node_data := structure.node_data():
             if type(node) not in (tuple, list, dict) and not _is(node, tuple):
                 # A list is no field of the user's: it is where Flax keeps those, with their names.
                 fields = (item for item in _fields(node).items() if type(item[1]) is not list)
                 attributes = {id(value): f".{name}" for name, value in fields}
-                self.static((*at, None), label, data, attributes)
-            for key, child in children:
-                step = jax.tree_util.keystr((key,))
+                self.static((*at, None), label, node_data[1], attributes)
+            for path, child in children:
+                step = jax.tree_util.keystr(path)
                 shown = "" if step.startswith(("._", "[<flat")) else step
                 self.tree((*at, step), label + shown, child, all_traced)
         elif all_traced or _is(node, jax.Array | np.ndarray | np.generic):

@@ -123,7 +123,7 @@ def _derivative_rules() -> bool:
     in_rule = {name for name, stack in _stacks(jaxpr) if stack.in_rule}
     equations = [*_equations(jaxpr), *_equations(_traced(jax.vmap(jax.lax.neg), _VECTOR))]
     transforms = {t for e in equations for t in tracing.transforms(e.source_info.name_stack)}
-    is_right = {"sin", "cos", "tanh"} <= in_rule and "exp" not in in_rule
+    is_right = {"sin", "cos", "tanh"} <= in_rule and in_rule.isdisjoint(names.CALL_PRIMITIVES)
     return is_right and {names.VMAP, names.TRANSPOSE} <= transforms
 
 

@@ -38,7 +38,7 @@ with_vjp.defvjp(lambda x: (lax.cos(x), None), lambda _, g: (lax.tanh(g),))
 
 
 def rules(x: Any) -> Any:
-    """Its gradient has `sin`, `cos` and `tanh` from derivative rules, and `exp` from none."""
+    """Its gradient has `sin`, `cos` and `tanh` from rules, and a call of `with_jvp` from none."""
     replayed = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(lambda x: with_vjp(with_jvp(x)))(x))
     return jax.grad(lambda x: replayed(x)[0])(x)
 

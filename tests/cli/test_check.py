@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from jaxsafe._preview import compiler, preview
 from jaxsafe.cli import main
 
 PROGRAM = """
@@ -84,3 +85,11 @@ def test_a_file_inside_a_package(tmp_path):
     (package / "parts.py").write_text(PROGRAM)
     (package / "entry.py").write_text("from .parts import clean as build")
     assert main(["check", str(package / "entry.py")]) == 0
+
+
+def test_thresholds_reach_the_preview(monkeypatch, capfd):
+    monkeypatch.setattr(compiler, "has_cuda_plugin", lambda: True)
+    seen = []
+    monkeypatch.setattr(preview, "_traced", lambda *args: seen.append(args[-1]) or {}["stop"])
+    main(["check", "program.py:clean", "--gpu", "h100", "--threshold", "max_equations=77"])
+    assert seen[0].thresholds.max_equations == 77

@@ -1,6 +1,8 @@
 import json
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ def test_the_leaky_example(run, tmp_path):
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
     errors = {f["rule"]: f for f in findings if f["severity"] != "note"}
     assert (done.returncode, sorted(errors)) == (1, ["host-callback", "host-sync"])
+    assert errors["host-sync"]["frequency"] == "on 100 of 100 steps"
     assert "diffeqsolve" in errors["host-callback"]["source"]
     assert "float(loss)" in errors["host-sync"]["source"] and errors["host-sync"]["count"] == 100
     assert done.stdout.startswith("loss") and "host-sync" not in done.stdout
@@ -67,7 +70,8 @@ def test_however_it_ends(ending, status, says, run):
 
 
 def test_a_script_that_imports_jaxsafe_first(run):
-    assert run("sub/job.py", script="import jaxsafe\njaxsafe.check\n" + READ).returncode == 1
+    first = "from jaxsafe.checker.rule import Rule\nimport jaxsafe\njaxsafe.check\n"
+    assert run("sub/job.py", script=first + READ).returncode == 1
     assert run("--ignore", "host-sync", "sub/job.py").returncode == 0
 
 
@@ -85,3 +89,90 @@ def test_a_script_that_imports_jaxsafe_first(run):
 def test_it_could_not_do_the_job(args, run):
     done = run(*args, script="print('ran')")
     assert (done.returncode, done.stdout) == (2, "") and done.stderr.startswith("jaxsafe: ")
+
+
+def test_a_single_read_is_a_note_unless_the_mode_is_record(run):
+    script = "import jax.numpy as jnp\nfloat(jnp.ones(()))\n"
+    verbose = run("--verbose", "sub/job.py", script=script)
+    assert verbose.returncode == 0 and "note[host-sync]" in verbose.stdout
+    strict = run(
+        "--mode", "record", "sub/job.py", through=[Path(sys.executable).with_name("jaxsafe"), "run"]
+    )
+    assert strict.returncode == 1 and "sub/job.py:2" in strict.stdout
+    assert "called from" not in strict.stdout
+
+
+def test_a_script_without_jax_is_not_ok(run):
+    done = run("sub/job.py", script="print('ran')")
+    assert done.returncode == 0 and "nothing was watched" in done.stdout and "ok" not in done.stdout
+
+
+def test_every_thread_and_task_is_watched_from_the_first_import(run, tmp_path):
+    (tmp_path / "sub").mkdir()
+    leak = "import jax; jax.jit(lambda x: jax.debug.callback(id, x))(1.0)"
+    (tmp_path / "sub" / "jax_experiment.py").write_text(leak)
+    script = f"""import asyncio, concurrent.futures, threading, time
+async def task(): import jax_experiment
+def late(): time.sleep(0.5); {leak}
+def pooled(): {leak}
+asyncio.run(task())
+pool = concurrent.futures.ThreadPoolExecutor(); pool.submit(pooled).result()
+threading.Thread(target=late).start()
+"""
+    findings = json.loads(run("--format", "json", "sub/job.py", script=script).stdout)["findings"]
+    places = {(Path(f["file"]).name, f["line"]) for f in findings}
+    assert places == {("jax_experiment.py", 1), ("job.py", 3), ("job.py", 4)}
+
+
+def test_a_script_that_disturbs_everything_still_gets_its_report(run, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "rich.py").write_text("mine = 'my rich'")
+    script = f"""{READ}import io, os, sys, rich
+sys.stdout = io.TextIOWrapper(sys.stdout.detach(), encoding="utf-8")
+print(rich.mine)
+sys.stdout.close()
+os.chdir("/")
+sys.exit(256)
+"""
+    done = run("sub/job.py", script=script)
+    assert done.returncode == 1 and done.stderr == ""
+    assert done.stdout.startswith("my rich\nerror[host-sync]") and " sub/job.py:2" in done.stdout
+
+
+def started(script, tmp_path):
+    (tmp_path / "job.py").write_text(script)
+    command = [sys.executable, "-m", "jaxsafe", "run", "job.py"]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, cwd=tmp_path)
+
+
+def test_a_closed_pipe(tmp_path):
+    with started(READ, tmp_path) as process:
+        process.stdout.close()
+        assert "error[host-sync]" in process.stderr.read() and process.wait() == 1
+
+
+def test_sigterm_ends_a_script_inside_xla_and_is_not_inherited(tmp_path):
+    script = f"""{READ}import multiprocessing, time, warnings
+warnings.simplefilter("ignore")
+def worker():
+    while True:
+        try: time.sleep(1)
+        except: pass
+child = multiprocessing.get_context("fork").Process(target=worker)
+child.start(); child.terminate(); child.join(20); child.kill()
+forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, jax.numpy.sqrt, x))
+forever(0.0)
+print(child.exitcode, flush=True)
+try: float(forever(1.0))
+finally: print("went on")
+"""
+    with started(script, tmp_path) as process:
+        try:
+            assert process.stdout.readline() == f"{-signal.SIGTERM}\n"
+            time.sleep(0.3)
+            process.terminate()
+            out, _ = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 143 and "job.py:2" in out and "went on" not in out

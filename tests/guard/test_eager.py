@@ -1,6 +1,5 @@
 import gc
 import math
-import sys
 import tracemalloc
 
 import equinox as eqx
@@ -48,7 +47,6 @@ def test_a_list_of_arrays_given_to_numpy():
     only(watched(lambda x: np.array([x, x]), ones(2)), "host-sync", "eager")  # here
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="the buffer protocol cannot be hooked")
 @pytest.mark.parametrize("fn", [np.sin, np.linalg.norm, lambda x: np.concatenate([x, x])])  # here
 def test_other_numpy_functions(fn):
     only(watched(lambda x: fn(x), ones(2)), "host-sync", "eager")  # here

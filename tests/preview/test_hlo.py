@@ -102,8 +102,15 @@ def test_without_thunks_nothing_is_in_a_graph():
 
 @pytest.mark.parametrize(
     "text",
-    ["", "not HLO", TEXT.replace("ENTRY ", ""), TEXT.replace("%", ""), TEXT.replace(" = ", " := ")],
-    ids=["empty", "prose", "no entry", "other names", "other instructions"],
+    [
+        "",
+        "not HLO",
+        TEXT.replace("ENTRY ", ""),
+        TEXT.replace("%", ""),
+        TEXT.replace(" = ", " := "),
+        TEXT.replace(" {\n", " { // x\n"),
+    ],
+    ids=["empty", "prose", "no entry", "other names", "other instructions", "other headers"],
 )
 def test_unreadable_text_raises(text):
     with pytest.raises(ValueError, match="cannot read"):

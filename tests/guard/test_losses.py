@@ -1,0 +1,247 @@
+"""The profile's rules other than host-sync."""
+
+import dataclasses
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+
+from tests.helpers import cpus, installed, marker, ones, only, profiled, watched
+
+pytestmark = pytest.mark.jaxsafe(False)
+
+WEIGHTS = np.ones((1024, 1024), "float32")  # 4 MiB
+first = jax.jit(lambda tree: jax.tree.leaves(tree)[0].ravel()[0])
+step = jax.jit(lambda x: x + 1)
+
+
+def repeat(fn, times=12):
+    return lambda: [fn(i) for i in range(times)]
+
+
+def assert_minor(fn):
+    report = profiled(fn)
+    assert report.errors + report.warnings == (), report
+
+
+LAYERS = {i: np.ones((256, 256), "float32") for i in range(16)}
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda _: first({"w": WEIGHTS}),  # here
+        lambda _: first(WEIGHTS[:]),  # here
+        lambda _: first(LAYERS),  # here
+        lambda _: first(jnp.asarray(WEIGHTS)),  # here
+        lambda _: first(jax.device_put(LAYERS)),  # here
+        lambda _: jnp.sum(WEIGHTS),  # here
+    ],
+)
+def test_host_upload(fn):
+    finding = only(profiled(repeat(fn)), "host-upload", "eager")
+    assert "4.0 MiB a time" in finding.message and finding.count == 12
+
+
+def test_host_upload_look_alikes():
+    staging, data, placed = WEIGHTS.copy(), np.ones((3, 1024, 1024), "f"), jax.device_put(WEIGHTS)
+    assert_minor(repeat(lambda _: first(np.ones((1024, 1024), "float32"))))
+    assert_minor(repeat(lambda i: (staging.fill(i), first(staging))))
+    assert_minor(repeat(lambda i: first(data[i % 3]), 30))
+    assert_minor(repeat(lambda _: first(WEIGHTS[:100])))
+    assert_minor(repeat(lambda _: first(placed)))
+    assert not watched(jax.transfer_guard("allow")(repeat(lambda _: first(WEIGHTS)))).findings
+
+
+def store(buffer, slot):
+    return buffer.at[slot].set(1.0)  # here
+
+
+def store_some(buffer, slot):
+    return lax.fori_loop(0, 3, lambda i, buffer: store(buffer, slot + i), buffer)
+
+
+def fill(store):
+    def loop():
+        buffer = jnp.zeros((2**15, 64))
+        for slot in range(8):
+            buffer = store(buffer, np.int32(slot))
+
+    return loop
+
+
+@pytest.mark.parametrize("fn", [jax.jit(store), eqx.filter_jit(store), store, jax.jit(store_some)])
+def test_buffer_copy(fn):
+    finding = only(profiled(fill(fn)), "buffer-copy", "eager")
+    assert "(32768, 64) is copied whole (8.0 MiB)" in finding.message and finding.count == 8
+
+
+def test_buffer_copy_look_alikes():
+    assert_minor(fill(jax.jit(store, donate_argnums=0)))
+    assert_minor(fill(jax.jit(lambda buffer, slot: store(buffer, slot) * 0.5)))
+    assert_minor(fill(jax.jit(lambda buffer, slot: buffer.at[:20_000].set(slot))))
+    kept, jitted = ones(2**15, 64), jax.jit(store)
+    assert_minor(repeat(lambda slot: jitted(kept, slot)))
+
+
+ADAM, PARAMS = optax.adam(0.1), [ones(2)] * 12
+gradient = jax.jit(jax.grad(lambda params: sum(p.sum() for p in params)))
+
+
+def optimiser_outside_jit():
+    state = ADAM.init(PARAMS)
+    for _ in range(20):
+        _, state = ADAM.update(gradient(PARAMS), state)  # here
+
+
+def chain(x):
+    x = jnp.sin(x)
+    for _ in range(12):
+        x = x * x
+    for _ in range(24):
+        x = x + x
+    for _ in range(23):
+        x = x - x
+    return x
+
+
+def nothing_jitted():
+    x = ones(2)
+    for _ in range(20):
+        x = chain(x)  # here
+
+
+def sgd_by_leaf():
+    params = [ones(2)] * 40
+    for _ in range(20):
+        step(params[0])
+        params = jax.tree.map(lambda p: p - p * p, params)  # here
+
+
+@pytest.mark.parametrize(
+    ("fn", "operations"), [(optimiser_outside_jit, ""), (nothing_jitted, "60"), (sgd_by_leaf, "80")]
+)
+def test_eager_dispatch(fn, operations):
+    finding = only(profiled(fn), "eager-dispatch", "eager")
+    assert f"{operations} operations" in finding.message and finding.count == 20
+
+
+def setup_then_train():
+    models = [chain(ones(2)) for _ in range(12)]
+    return [step(models[0]) for _ in range(50)]
+
+
+def rare_evaluation():
+    for i in range(1200):
+        x = step(ones(2))
+        if i % 100 == 0:
+            chain(x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(setup_then_train, rare_evaluation),
+        repeat(lambda _: step(ones(2) * 2 + 1), 100),
+        repeat(lambda _: chain(ones(2)), 9),
+        lambda: functools.reduce(lambda x, _: x + x, range(1000), ones(2)),
+    ],
+)
+def test_eager_dispatch_look_alikes(fn):
+    assert_minor(fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    depth: int
+    rate: float
+
+
+class Plain:
+    pass
+
+
+class Counter(eqx.Module):
+    x: jax.Array
+    name: str = eqx.field(static=True)
+    step: int = eqx.field(static=True)
+
+
+def new_optimisers():
+    train = nnx.jit(lambda model, optimizer: None)
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    for _ in range(4):
+        train(model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param))  # here
+
+
+def calls(jit, argument, times=4, result=lambda arg: None):
+    def loop():
+        jitted = jit(lambda arg: result(arg))
+        for i in range(times):
+            jitted(argument(i))  # here
+
+    return loop
+
+
+static = functools.partial(jax.jit, static_argnums=0)
+scan = lambda w: lax.scan(lambda c, _: (c * w, None), w, length=2)[0].sum()  # here
+count_up = lambda w: lax.while_loop(lambda c: c < 3, lambda c: c + w, w)  # here
+RECOMPILES = [
+    (new_optimisers, "`optimizer.tx` is made anew", "Make it once", 4),
+    (calls(eqx.filter_jit, lambda _: optax.adam(0.1)), "`arg` is made anew", "Make it once", 4),
+    (calls(static, lambda i: Config(3, i / 2)), "`arg.rate` keeps changing", "as an array", 4),
+    (calls(static, lambda i: f"run {i}"), "from 'run 1' to 'run 2'", "out of the compiled", 4),
+    (calls(static, lambda _: Plain()), "`arg` is a new Plain", "__eq__", 4),
+    (calls(jax.jit, lambda i: Counter(ones(), "a", i)), "`arg.step`, a static field", "field", 4),
+    (calls(jax.jit, lambda i: [ones()] * (i + 1), 6), "structure of its arguments", "stack", 6),
+    (
+        calls(jax.jit, lambda i: jax.device_put(np.ones(2), cpus(2)[i]), 2, jnp.sin),
+        "placement of `arg` changed, from committed to cpu:0 to committed to cpu:1",
+        "jax.device_put",
+        2,
+    ),
+    (repeat(lambda _: scan(ones()), 4), "`scan` is compiled again", "Put jax.jit around", 4),
+    (repeat(lambda _: count_up(ones()), 4), "`while` is compiled again", "Put jax.jit around", 4),
+]
+
+
+@pytest.mark.parametrize(("fn", "says", "advises", "count"), RECOMPILES)
+def test_recompile(fn, says, advises, count):
+    finding = only(profiled(fn), "recompile", "eager")
+    assert says in finding.message and advises in finding.hint
+    assert finding.count == count and finding.cost > 0
+
+
+def test_an_eager_gradient_of_a_scan_is_one_finding_in_a_gate_too(eager):
+    finding = only(watched(repeat(lambda _: jax.grad(scan)(ones()), 3)), "recompile", "eager")
+    assert finding.count == 6
+
+
+def test_an_eager_operation_whose_shape_grows():
+    def loop():
+        history = ones(77, 1)
+        for _ in range(12):
+            history = jnp.concatenate([history, step(ones(1, 1))])  # here
+
+    assert only(profiled(loop), "recompile", "eager").count == 12
+
+
+def test_recompile_look_alikes():
+    library = installed("import jax\ndef fit(x): return jax.jit(lambda x: x)(x)")
+    report = profiled(repeat(lambda _: library.fit(ones()), 4))  # here
+    assert [(f.severity, marker(f)) for f in report.findings] == [("note", "here")]
+    body = lambda c, _: (c, None)
+    assert_minor(repeat(lambda _: lax.scan(body, ones(), length=2)))
+    assert_minor(repeat(lambda _: jax.jit(lambda x: x)(ones()), 2))
+    assert_minor(calls(static, lambda _: Config(3, 0.5)))
+    # What was compiled before the profile began costs it nothing.
+    jitted = static(lambda n: None)
+    loop = repeat(lambda i: jitted(i), 4)
+    loop()
+    assert_minor(loop)
