@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-cuda lint bench notebooks docs wheel
 
 demo: $(VENV)/.core
-	@# The example has a fault, so the right exit status is 1.
+	@# The examples have faults, so the right exit status is 1.
+	@$(BIN)/jaxsafe run examples/train_leaky.py; test $$? -eq 1
 	@$(BIN)/jaxsafe check examples/clipped_gradient.py; test $$? -eq 1
 
 test: $(VENV)/.test

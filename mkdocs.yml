@@ -23,7 +23,9 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Finding faults: [profile.md, checking.md, rules.md, guard.md, pytest.md, preview.md]
+  - adopting.md
+  - flax.md
+  - Finding faults: [profile.md, checking.md, rules.md, guard.md, pytest.md, settings.md, preview.md]
   - Modules:
       - nan-on-error.md
       - one-hot.md

@@ -34,7 +34,7 @@ def memory():
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
                 blocks.append(f"{sys.getallocatedblocks():,} Python blocks and {peak:.0f} MiB")
     print(
-        f"profile of {guard.report.watched.steps:,} steps: {' at a tenth; '.join(blocks)} at the end"
+        f"{guard.report.watched.steps:,} profiled steps: {' at a tenth; '.join(blocks)} at the end"
     )
 
 

@@ -1,6 +1,8 @@
 import inspect
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -77,3 +79,17 @@ def test_a_public_name_has_an_example_and_explains_its_arguments(name, value):
     assert "```python" in value.__doc__
     if inspect.isfunction(value):
         assert all(f"{section}:\n" in value.__doc__ for section in ("Args", "Returns", "Raises"))
+
+
+def test_the_files_and_commands_of_the_adoption_page(tmp_path):
+    page = (ROOT / "docs" / "adopting.md").read_text()
+    blocks = re.findall(r'^```(\w+) title="(.*?)"\n(.*?)^```', page, re.S | re.M)
+    assert len(blocks) == 7
+    for language, title, body in blocks:
+        if language != "console":
+            (tmp_path / title).write_text(body)
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", body, re.M):
+            arguments = [sys.executable, "-m", *command.split()]
+            done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+            assert shown in done.stdout, done.stdout
+            assert done.returncode == (title == "a first report")

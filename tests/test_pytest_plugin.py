@@ -4,9 +4,7 @@ import pytest
 
 SUITE = """
 import jax, jax.numpy as jnp, numpy as np, pytest
-
-def leaky(x):
-    return float(x.sum())
+from models import leaky
 
 def test_leaky():
     assert leaky(jnp.ones(2)) == 2
@@ -35,7 +33,7 @@ def test_only_a_warning():
 
 @pytest.fixture
 def suite(pytester):
-    pytester.makepyfile(SUITE)
+    pytester.makepyfile(SUITE, models="def leaky(x):\n    return float(x.sum())")
     return pytester
 
 
@@ -67,13 +65,15 @@ def test_report_only_under_xdist(suite):
 
 
 def test_the_marker_alone_and_a_tests_own_failure(pytester):
+    pytester.makepyfile(models="def read(x): return float(x)\ndef count(x): return int(x)")
     pytester.makepyfile("""
         import jax.numpy as jnp, pytest
-        def test_unmarked(): float(jnp.ones(()))
+        import models
+        def test_unmarked(): models.read(jnp.ones(()))
         @pytest.mark.jaxsafe
-        def test_marked(): float(jnp.ones(()))
+        def test_marked(): models.read(jnp.ones(()))
         @pytest.mark.jaxsafe
-        def test_own(): raise KeyError(int(jnp.ones(())))
+        def test_own(): raise KeyError(models.count(jnp.ones(())))
         @pytest.mark.jaxsafe(ignor="host-sync")
         def test_typo(): pass
     """)
@@ -131,3 +131,55 @@ def test_an_installed_project_an_earlier_context_and_a_warm_function(pytester, m
     result = pytester.runpytest_subprocess("--jaxsafe")
     result.assert_outcomes(passed=1, failed=2)
     result.stdout.fnmatch_lines(["*--> my_models.py:2*", "error?host-callback*"])
+
+
+def test_tests_may_read_their_results(pytester, monkeypatch):
+    library = pytester.mkdir("site-packages")
+    (library / "somelib.py").write_text("def validate(x):\n    assert (x > 0).all()\n")
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    pytester.makeconftest("import pytest\n@pytest.fixture\ndef read(): return lambda x: float(x)")
+    pytester.makepyfile(
+        base="""
+            import jax.numpy as jnp, unittest
+            class Base(unittest.TestCase):
+                def setUp(self): self.x = float(jnp.ones(()))
+        """,
+        models='''
+            import somelib
+            def double(x):
+                """
+                >>> import jax.numpy as jnp; float(double(jnp.ones(())))
+                2.0
+                """
+                somelib.validate(x)
+                return 2 * x
+            def leaky(x):
+                """
+                >>> import jax.numpy as jnp; leaky(jnp.ones(()))
+                1.0
+                """
+                return float(x)
+        ''',
+        test_it="""
+            import base, jax, jax.numpy as jnp, jaxsafe, models, pytest
+            def total(x): return sum(float(v) for v in x)
+            def test_reads(read):
+                value = read(models.double(jnp.ones(()))) + total(jnp.ones(20))
+            class TestCase(base.Base):
+                def test_it(self): pass
+            def test_an_explicit_guard():
+                with pytest.raises(jaxsafe.UnsafeError), jaxsafe.guard():
+                    models.double(jnp.ones(()))
+        """,
+    )
+    result = pytester.runpytest_subprocess(
+        "--jaxsafe", "--doctest-modules", "models.py", "test_it.py"
+    )
+    result.assert_outcomes(passed=4, failed=1)
+    result.stdout.fnmatch_lines(["models.py:7:*inside somelib*", "FAILED models.py::models.leaky*"])
+
+
+def test_bad_settings_end_the_run_with_status_2(pytester):
+    pytester.makepyprojecttoml("[tool.jaxsafe]\nstrikt = true")
+    result = pytester.runpytest_subprocess("--jaxsafe")
+    assert result.ret == 2 and "Did you mean 'strict'?" in result.stderr.str()

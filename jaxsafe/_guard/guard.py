@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ..checker.options import Options
 from ..checker.thresholds import Thresholds
 from ..report import Report
-from .session import MODES, Excuse, Mode, Scope, Session
+from .session import MODES, Mode, Scope, Session
 from .watcher import watching
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,10 +28,8 @@ class Guard:
         RuntimeError: If it is entered while it is in use.
     """
 
-    def __init__(
-        self, mode: Mode, options: Options, excuse: Excuse | None = None, scope: Scope = "task"
-    ):
-        self._settings = mode, options, scope, excuse
+    def __init__(self, mode: Mode, options: Options, scope: Scope = "task"):
+        self._settings = mode, options, scope
         self._latest: Session | None = None
         self._block: contextlib.AbstractContextManager[None] | None = None
 
@@ -57,10 +55,10 @@ class Guard:
         self._block.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
         assert self._block is not None
         block, self._block = self._block, None
-        block.__exit__(None, None, None)
+        block.__exit__(*exception)
 
     def __call__(self, fn: F) -> F:
         """Guard each call of a function.
@@ -106,6 +104,7 @@ def guard(
     *,
     platform: str = "cuda",
     ignore: str | Iterable[str] = (),
+    select: str | Iterable[str] = (),
     thresholds: Thresholds | None = None,
 ) -> Guard:
     """Watch running code: its reads of device values, its loops over elements, its recompiling,
@@ -125,6 +124,7 @@ def guard(
             and ranked by cost, and never raises.
         platform: The platform to examine compiled programs for, whichever they run on.
         ignore: The names of rules not to apply.
+        select: The names of advisory rules to apply as well.
         thresholds: The smallest sizes that each rule reports.
 
     Returns:
@@ -138,4 +138,4 @@ def guard(
         raise TypeError("guard needs its parentheses as a decorator: write @jaxsafe.guard().")
     if mode not in MODES:
         raise ValueError(f"Unknown mode {mode!r}. The modes are: {', '.join(MODES)}.")
-    return Guard(mode, Options.validated(platform, ignore, thresholds))
+    return Guard(mode, Options.validated(platform, ignore, thresholds, select))

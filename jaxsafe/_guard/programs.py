@@ -14,7 +14,7 @@ from .._internals.stacks import DEFINITION, CallPath, Frame, call_path
 from .._internals.wrappers import applies_primitive
 from .._program.build import build
 from .._program.locate import is_users
-from ..checker.allow import allowed_now
+from ..checker.allow import allowed_here
 from ..checker.examine import apply_rules, rules_for
 from ..checker.options import Options
 from ..checker.rule import Fault
@@ -118,7 +118,7 @@ class Programs:
         """Record the faults of a program that is about to run."""
         if program:
             self._report(self._examine(program))
-        elif "host-callback" not in allowed_now.get():  # that vouches for the executable
+        elif "host-callback" not in allowed_here():  # that vouches for the executable
             self._record(unchecked.precompiled(call_path().stack))
 
     def _report(self, examined: Examined) -> None:
@@ -127,9 +127,9 @@ class Programs:
         ):
             return
         path = call_path()
-        if (path, allowed_now.get()) in examined.tried and not self._repeats:
+        if (path, allowed_here(path)) in examined.tried and not self._repeats:
             return
-        examined.tried.add((path, allowed_now.get()))
+        examined.tried.add((path, allowed_here(path)))
         for i, fault in enumerate(examined.faults):
             if self._repeats or i not in examined.counted:
                 count = 0 if i in examined.counted else fault.count

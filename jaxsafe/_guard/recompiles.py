@@ -23,8 +23,9 @@ from .signatures import THE_FUNCTION, Function, Leaf, array_of_type, codes_of, s
 class Recompile(NamedTuple):
     fault: Fault
     cause: Cause
-    compilations: int
-    """How many the function has had in all."""
+    repeats: int
+    """How many times the function has been compiled again for this cause."""
+    is_control_flow: bool
     is_librarys_own: bool
     """Whether a library compiles a function of its own, from deep inside the user's call."""
     is_frameworks: bool
@@ -34,7 +35,7 @@ class Recompile(NamedTuple):
 @dataclasses.dataclass
 class _History:
     recent: collections.deque[Compilation]
-    total: int = 0
+    repeats: collections.Counter[Cause] = dataclasses.field(default_factory=collections.Counter)
     unreported: int = 0
     unreported_seconds: float = 0.0
 
@@ -93,10 +94,10 @@ class Recompiles:
         empty = _History(collections.deque(maxlen=self._kept))
         history = self._histories.setdefault(subject.key, empty)
         change = explain(subject.compilation, history.recent, self._thresholds)
+        if history.recent:  # the first compilation is no loss
+            history.unreported_seconds += launch.compile_seconds or 0.0
         history.recent.append(subject.compilation)
-        history.total += 1
         history.unreported += 1
-        history.unreported_seconds += launch.compile_seconds or 0.0
         if change is None:
             return None
         if is_control_flow and change.cause is Cause.FUNCTION:
@@ -104,6 +105,7 @@ class Recompiles:
                 Cause.BODY, "it runs outside jit, and its body is made anew on each call"
             )
 
+        history.repeats[change.cause] += 1
         stack, definitions = subject.stack, subject.definitions
         made = [Frame(code, DEFINITION) for code in [change.made] if code]
         is_deep = not all(map(is_jit_wrapper, beneath_user(stack)))
@@ -114,7 +116,8 @@ class Recompiles:
         return Recompile(
             recompile.fault(subject.name, change.cause, change.description, stack, count, seconds),
             change.cause,
-            history.total,
+            history.repeats[change.cause],
+            is_control_flow=is_control_flow,
             is_librarys_own=is_deep and not any(map(is_users, [*definitions, *made])),
             is_frameworks=any(map(is_framework, definitions[-1:] or subject.stack.frames[:1])),
         )

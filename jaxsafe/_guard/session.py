@@ -9,15 +9,24 @@ from typing import Any, Literal
 from .._internals import canaries, tracing
 from .._internals.events import Launch
 from .._internals.requests import Request
-from .._internals.stacks import Stack, live_stack
-from .._program.locate import UNKNOWN, acting_library, is_frameworks_own
+from .._internals.stacks import CallPath, Stack, live_stack
+from .._program.locate import UNKNOWN, acting_library, is_frameworks_own, is_users
 from ..checker import costs
 from ..checker.collector import Collector, Group
 from ..checker.options import Options
 from ..checker.rule import Fault
-from ..checker.rules import eager_dispatch, host_callback, host_sync, unchecked
+from ..checker.rules import (
+    all_rules,
+    eager_dispatch,
+    host_callback,
+    host_sync,
+    recompile,
+    scalar_indexing,
+    unchecked,
+)
 from ..checker.rules.recompile import Cause
-from ..report import Phase, Report
+from ..report import Finding, Phase, Report
+from ..report.units import counted
 from .elements import Elements
 from .profile.profile import Profile
 from .programs import Programs
@@ -27,7 +36,7 @@ Mode = Literal["error", "warn", "record", "profile"]
 MODES = typing.get_args(Mode)
 Scope = Literal["task", "thread", "process"]
 """What a guard covers: the task that entered it, with those that it starts; or more."""
-Excuse = Callable[[Fault], bool]
+Triage = Callable[[Fault], Fault | None]
 
 SUBJECT = "the guarded code"
 _MADE_ANEW = (Cause.FUNCTION, Cause.ARGUMENT, Cause.BODY)
@@ -48,13 +57,14 @@ class _Recorder:
         return group is not None
 
     def record_compiled(self, fault: Fault) -> bool:
-        if self._is_profile and fault.runs == host_callback.ON_FAILURE:
+        is_librarys = fault.rule is host_callback.RULE and acting_library(fault.where)
+        if self._is_profile and (is_librarys or fault.runs == host_callback.ON_FAILURE):
             fault = dataclasses.replace(fault, severity="warning")
         return self.record(fault, "backward" if tracing.is_transposing() else None)
 
 
 class Session:
-    def __init__(self, mode: Mode, options: Options, scope: Scope, excuse: Excuse | None):
+    def __init__(self, mode: Mode, options: Options, scope: Scope, triage: Triage | None = None):
         self.mode, self.scope = mode, scope
         self.thread = threading.get_ident()
         self._has_proved_hooks = False
@@ -63,13 +73,18 @@ class Session:
         self.lock = threading.RLock()
         self._thresholds = options.thresholds
         self._is_profile = mode == "profile"
-        self.recorder = _Recorder(Collector(options, UNKNOWN, excuse), self._is_profile)
+        advisory = frozenset(rule.name for rule in all_rules() if rule.is_advisory)
+        if self._is_profile:
+            options = dataclasses.replace(options, select=advisory)
+        self._selected = options.select & advisory
+        self._has_ended = False
+        self.recorder = _Recorder(Collector(options, UNKNOWN, triage), self._is_profile)
         self.programs = Programs(
             options, self.recorder.record_compiled, mode == "error", scope == "process"
         )
         self._elements = Elements(options.thresholds)
         self._recompiles = Recompiles(options.thresholds)
-        self.profile = Profile(options.thresholds) if self._is_profile else None
+        self.profile = Profile(options.thresholds) if self._selected else None
 
     def prove_hooks(self) -> None:
         if not self._has_proved_hooks and canaries.has_backend():
@@ -86,6 +101,9 @@ class Session:
     def end(self) -> None:
         if canaries.has_backend():  # Equinox may have been imported since the first program
             self._record_blind_spots()
+        # The tallies are complete only now, so this is when a strict guard reacts to them.
+        self.recorder.touched += self._add_tallies(self.recorder.collector)
+        self._has_ended = True
 
     def on_compile(self, seconds: float) -> None:
         if self.profile:
@@ -111,8 +129,7 @@ class Session:
     def _record_recompile(self, found: Recompile) -> None:
         fault = found.fault
         if self._is_profile:
-            is_rare = found.compilations < self._thresholds.recompiled_values
-            if found.is_librarys_own or (is_rare and found.cause in _MADE_ANEW):
+            if self._is_minor(found):
                 fault = dataclasses.replace(fault, severity="note")
         elif found.is_frameworks and found.cause not in _STATIC:
             return
@@ -120,9 +137,19 @@ class Session:
             fault = dataclasses.replace(fault, cost=0.0)
         self.recorder.record(fault)
 
-    def on_read(self, arrays: Sequence[Any], request: Request, stack: Stack) -> None:
+    def _is_minor(self, found: Recompile) -> bool:
+        is_frequent = found.repeats >= self._thresholds.eager_repeats
+        if found.is_control_flow and (found.is_librarys_own or found.cause is not Cause.BODY):
+            # A library's eager loop is the user's to put under jit, if their own loop calls it.
+            is_in_loop = any(frame.loops for frame in found.fault.where.frames if is_users(frame))
+            return not (is_frequent and is_in_loop)
+        is_rare = found.repeats + 1 < self._thresholds.recompiled_values
+        return found.is_librarys_own or (is_rare and found.cause in _MADE_ANEW)
+
+    def on_read(self, arrays: Sequence[Any], request: Request, path: CallPath) -> None:
+        stack = path.stack
         if self.profile and self._is_profile:
-            self.profile.stalls.read(arrays, request, stack)
+            self.profile.stalls.read(arrays, request, path)
         elif not (request.is_explicit or is_frameworks_own(stack)):
             self.recorder.record(host_sync.eager_read(request.spelling, stack))
 
@@ -138,13 +165,34 @@ class Session:
             fault = dataclasses.replace(fault, cost=cost, severity="note" if is_minor else None)
         self.recorder.record(fault)
 
-    def report(self) -> Report:
-        collector = self.recorder.collector.copy()
-        if self.profile is None:
-            return Report(collector.findings(), SUBJECT)
+    def _add_tallies(self, collector: Collector) -> list[Group]:
+        if self.profile is None or self._has_ended:
+            return []
+        faults = list(self.profile.faults() if self._is_profile else self.profile.advice())
         # A loop over elements launches many operations too, and is one fault.
-        errors = {(f.file, f.line) for f in collector.findings() if f.severity == "error"}
-        for fault in self.profile.faults():
-            if fault.rule is not eager_dispatch.RULE or collector.locate(fault)[:2] not in errors:
-                collector.add(fault, "eager")
-        return Report(collector.findings(), SUBJECT, watched=self.profile.watched())
+        loops = {
+            (f.file, f.line)
+            for f in collector.report("").errors
+            if f.rule == scalar_indexing.RULE.name
+        }
+        groups = (
+            collector.add(fault, "eager")
+            for fault in faults
+            if not fault.rule.is_advisory or fault.rule.name in self._selected
+            if fault.rule is not eager_dispatch.RULE or collector.locate(fault)[:2] not in loops
+        )
+        return list(filter(None, groups))
+
+    def report(self) -> Report:
+        self._add_tallies(collector := self.recorder.collector.copy())
+        report = collector.report(SUBJECT)
+        if not (self.profile and self._is_profile):
+            return report
+        findings = tuple(map(_with_frequency, report.findings))
+        return dataclasses.replace(report, findings=findings, watched=self.profile.watched())
+
+
+def _with_frequency(finding: Finding) -> Finding:
+    if finding.rule != recompile.RULE.name:
+        return finding
+    return dataclasses.replace(finding, frequency=counted(finding.count, "compilation"))

@@ -198,6 +198,7 @@ class _Summariser:
             self.static((*at, i), label + suffix, part, {} if suffix and owner else owner)
 
     def tree(self, at: tuple[Hashable, ...], label: str, node: Any, all_traced: bool) -> None:
+        structure: Any
         children, structure = jax.tree.flatten_with_path(node, lambda child: child is not node)
         if node_data := structure.node_data():
             if type(node) not in (tuple, list, dict) and not _is(node, tuple):

@@ -98,7 +98,7 @@ class _Watcher:
         __tracebackhide__ = True
         # Outside the guard's lock: a callback's thread must not wait for the thread that awaits it.
         if not tracing.is_staging() and (request := request_at(path := call_path(), through)):
-            _deliver("watching a read", lambda s: s.on_read(arrays, request, path.stack))
+            _deliver("watching a read", lambda s: s.on_read(arrays, request, path))
 
     def on_index(self, array: Any, index: Any, result: Any, is_write: bool) -> None:
         __tracebackhide__ = True

@@ -227,13 +227,13 @@ def _eager_indexing() -> bool:
 
 @_canary("compilations and compiled calls", WATCHING)
 def _dispatch() -> bool:
-    x, fn = jax.device_put(np.int32(1)), jax.jit(lambda x, _: x, static_argnums=1)
+    x, fn = jax.device_put(np.int32(1)), jax.jit(lambda x, _: x, static_argnums=1, inline=True)
     with _recording() as recorder:
         launches = lambda action: [event[0] for event in recorder.during(action, "on_launch")]
         (slow,), (fast,) = launches(lambda: fn(x, 0)), launches(lambda: fn(x, 0))
         found = dispatch.program_of(fast, may_trace=False)
-        bound = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(lambda x: fn(x, 0))(x))
-        (derived,) = launches(lambda: bound(x))
+        bound = fn.trace(x, 0)._params  # type: ignore[attr-defined]
+        (derived,) = launches(lambda: jax.extend.core.primitives.jit_p.bind(x, **bound))
         (precompiled,) = launches(lambda: fn.lower(x, 0).compile()(x))
     is_static = as_written(slow).is_static
     return (
@@ -241,7 +241,7 @@ def _dispatch() -> bool:
         and bool(is_static and is_static(1))
         and dispatch.cache_size(fast.jitted) > 0
         and all(p and p.jaxpr is slow.program.jaxpr for p in (found, precompiled.program))
-        and derived.program is not None
+        and derived.program.is_inline
         and applies_primitive(jax_dispatch.xla_primitive_callable(jax.lax.neg_p).__wrapped__)
     )
 

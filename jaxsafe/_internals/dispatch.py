@@ -33,7 +33,7 @@ _thread = _Thread()
 
 def _program(params: dict[str, Any]) -> JitProgram:
     inline = params["inline"]  # a Boolean, or from JAX 0.11 a member of an enumeration
-    is_inline = inline is True or getattr(inline, "name", "") == "JAX_EARLY"
+    is_inline = inline is True or getattr(inline, "name", "") in ("JAX_EARLY", "JAX_LATE")
     return JitProgram(params["jaxpr"], is_inline)
 
 

@@ -15,7 +15,7 @@ _OWN_MACHINERY = tuple(
     _PACKAGE + part
     for part in (
         *("_internals", "_program", "_guard", "_diagnose", "_preview"),
-        *("checker", "repair", "cli", "pytest_plugin"),
+        *("checker", "repair", "cli", "pytest_plugin", "_plugin"),
     )
 )
 # The canaries' programs stand in for a user's.

@@ -12,7 +12,7 @@ from ..checker.collector import Collector
 from ..checker.options import Options
 from ..checker.passes import Stopped, limited_passes
 from ..checker.thresholds import Thresholds
-from ..report import Report, UnsafeError
+from ..report import UnsafeError
 from ..report.preview import PassPreview, Preview
 from .cards import card_for
 from .compiler import compile_for, require_compiler
@@ -36,7 +36,7 @@ def _traced(
             raise
     except Stopped as stopped:
         collector.add(stopped.fault)
-        raise UnsafeError(Report(collector.findings(), name_of(fn))) from None
+        raise UnsafeError(collector.report(name_of(fn))) from None
 
 
 def preview(

@@ -59,6 +59,11 @@ def is_framework(frame: Frame) -> bool:
     return library_of(frame) in _FRAMEWORKS or library_of(frame) in _TOOLS
 
 
+def is_tool(library: str) -> bool:
+    """Whether a library only ever works on what its caller hands it, as SciPy and chex do."""
+    return library in _TOOLS
+
+
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's own code."""
     installed = (f for f in stack.frames if library_of(f) and not is_framework(f))
@@ -102,18 +107,18 @@ def fallback_place(*functions: Any) -> Place:
     return user_place(live_stack()) or UNKNOWN
 
 
-def source_at(place: Place) -> tuple[str, tuple[int, int] | None]:
-    """The text of a line, unindented, and the expression's columns in that."""
+def source_at(place: Place) -> tuple[str, int, tuple[int, int] | None]:
+    """The text of a line, unindented; its indent; and the expression's columns in that text."""
     line = linecache.getline(place.file, place.line).rstrip()
     text = line.lstrip()
-    if not text or not place.columns:
-        return text, None
     indent = len(line) - len(text)
+    if not text or not place.columns:
+        return text, indent, None
     start, end = (
         len(line.encode()[:column].decode(errors="ignore")) if column >= 0 else len(line)
         for column in place.columns
     )
-    return text, (max(start - indent, 0), end - indent)
+    return text, indent, (max(start - indent, 0), end - indent)
 
 
 def related_places(stack: Stack) -> list[Location]:

@@ -21,8 +21,8 @@ def _is_array(leaf: Any) -> bool:
 
 
 def is_floating(array: Any) -> bool:
-    """Whether an array or an abstract value has a real or complex floating type."""
-    dtype = getattr(array, "dtype", None)
+    """Whether an array, a number or an abstract value has a real or complex floating type."""
+    dtype = type(array) if type(array) in (float, complex) else getattr(array, "dtype", None)
     return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.inexact)
 
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterable, Iterator
 
 import jax
 
+from .._internals.stacks import CallPath, Stack, call_path
+from .comments import comments_at
 from .rules import exemptable, exemptions
 
 _SCOPE = "jaxsafe.allow:"
@@ -64,6 +67,22 @@ def allowed_in(scopes: Iterable[str]) -> set[str]:
     """The rules that are exempted for an equation with these named scopes."""
     lists = (scope.removeprefix(_SCOPE) for scope in scopes if scope.startswith(_SCOPE))
     return {rule for names in lists for rule in names.split(",")}
+
+
+def commented(stack: Stack) -> frozenset[str]:
+    """The rules that comments exempt, on any statement of a stack."""
+    comments = (c for frame in stack.frames for c in comments_at(frame.file, frame.line))
+    return frozenset().union(*(comment.rules for comment in comments))
+
+
+@functools.lru_cache(maxsize=4096)
+def _commented_on(path: CallPath) -> frozenset[str]:
+    return commented(path.stack)
+
+
+def allowed_here(path: CallPath | None = None) -> frozenset[str]:
+    """The rules that are exempted for the running code, by `allow` or by a caller's comment."""
+    return allowed_now.get() | _commented_on(path or call_path())
 
 
 def allowed_at(error: BaseException) -> frozenset[str]:

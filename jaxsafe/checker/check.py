@@ -11,7 +11,7 @@ from .collector import Collector
 from .examine import examine
 from .options import Options
 from .passes import Stopped, limited_passes
-from .rules import scalar_indexing, unchecked
+from .rules import rule_named, scalar_indexing, unchecked
 from .thresholds import Thresholds
 
 
@@ -22,6 +22,7 @@ def check(
     wrt: Wrt = 0,
     platform: str = "cuda",
     ignore: str | Iterable[str] = (),
+    select: str | Iterable[str] = (),
     thresholds: Thresholds | None = None,
 ) -> Report:
     """Say whether `fn(*args)` and its gradient stay on the device, and where they do not.
@@ -40,6 +41,7 @@ def check(
             `None` to examine only the forward pass.
         platform: `"cuda"`, `"rocm"`, `"tpu"` or `"cpu"`.
         ignore: The names of rules not to apply.
+        select: The names of advisory rules to apply as well.
         thresholds: The smallest sizes that each rule reports.
 
     Returns:
@@ -51,7 +53,7 @@ def check(
     """
     if not callable(fn):
         raise TypeError(f"check takes a function and then its arguments, but got {fn!r:.80} first.")
-    options = Options.validated(platform, ignore, thresholds)
+    options = Options.validated(platform, ignore, thresholds, select)
     return check_with(fn, args, wrt, options, fallback_place(fn))
 
 
@@ -61,7 +63,13 @@ def check_with(
     collector = Collector(options, fallback)
     examined, *notes = examine_passes(limited_passes(fn, args, {}, wrt, collector), wrt, collector)
     subject = f"{name_of(fn)} ({examined}, for {options.platform})"
-    return Report(collector.findings(), subject, tuple(notes))
+    if skipped := sorted(
+        name
+        for name in options.select - options.ignore
+        if not rule_named(name).find and rule_named(name).is_advisory
+    ):
+        notes.append(f"Not applied, since only a run shows them: {', '.join(skipped)}.")
+    return collector.report(subject, *notes)
 
 
 def examine_passes(passes: Passes, wrt: Wrt, collector: Collector) -> tuple[str, ...]:
@@ -81,7 +89,9 @@ def examine_passes(passes: Passes, wrt: Wrt, collector: Collector) -> tuple[str,
         lacking = "the result" if passes.chosen else f"the arguments at wrt={wrt}"
         note = f"There is nothing to differentiate: no floating-point array is in {lacking}."
         return "forward only", note
-    elements = sum(f.count for f in collector.findings() if f.rule == scalar_indexing.RULE.name)
+    elements = sum(
+        f.count for f in collector.report("").errors if f.rule == scalar_indexing.RULE.name
+    )
     if elements >= options.thresholds.max_differentiated_elements:
         return "forward only", (
             f"The gradient was not examined: with {elements:,} single elements it is slow to "
@@ -109,6 +119,7 @@ def assert_safe(
     wrt: Wrt = 0,
     platform: str = "cuda",
     ignore: str | Iterable[str] = (),
+    select: str | Iterable[str] = (),
     thresholds: Thresholds | None = None,
 ) -> Report:
     """As `check`, but raise if the report has an error. It suits a test.
@@ -127,7 +138,9 @@ def assert_safe(
         UnsafeError: If a finding is an error. Its `report` is the whole report.
     """
     __tracebackhide__ = True
-    report = check(fn, *args, wrt=wrt, platform=platform, ignore=ignore, thresholds=thresholds)
+    report = check(
+        fn, *args, wrt=wrt, platform=platform, ignore=ignore, select=select, thresholds=thresholds
+    )
     if not report.ok:
         raise UnsafeError(report)
     return report

@@ -2,12 +2,23 @@
 
 import copy
 import dataclasses
+import linecache
+import os
 from collections.abc import Callable, Hashable, Iterable
 
-from .._program.locate import UNKNOWN, Place, related_places, source_at, user_place
-from ..report import Finding, Phase, Severity
+from .._program.locate import (
+    UNKNOWN,
+    Place,
+    beneath_user,
+    library_of,
+    related_places,
+    source_at,
+    user_place,
+)
+from ..report import Finding, Phase, Report, Severity
 from ..report.finding import identity, merged
-from .allow import allowed_in, allowed_now
+from .allow import allowed_here, allowed_in, commented
+from .comments import comments_at
 from .options import Options
 from .rule import Fault
 
@@ -30,7 +41,7 @@ class Collector:
     Args:
         options: What to suppress, and how to grade.
         fallback: The place of a fault that has no frame of the user's.
-        excuse: A further test of whether a fault is to be suppressed.
+        triage: Sees each fault first, and may change it, or drop it by returning `None`.
         may_suppress: False to keep every fault.
     """
 
@@ -38,25 +49,48 @@ class Collector:
         self,
         options: Options,
         fallback: Place = UNKNOWN,
-        excuse: Callable[[Fault], bool] | None = None,
+        triage: Callable[[Fault], Fault | None] | None = None,
         may_suppress: bool = True,
     ):
-        self._may_suppress = may_suppress
-        self.options, self._fallback, self._excuse = options, fallback, excuse
+        self.options, self._fallback = options, fallback
+        self._triage, self._may_suppress = triage, may_suppress
         self._groups: dict[Hashable, Group] = {}
+        self.suppressed: set[tuple[str, str, str, int]] = set()
+        self._remarks: dict[str, None] = {}
+        self._files: set[str] = set()
 
     def locate(self, fault: Fault) -> Place:
         return user_place(fault.where) or self._fallback
 
     def suppresses(self, fault: Fault) -> bool:
-        name = fault.exempted_as or fault.rule.name
-        exempt = (
-            self.options.ignore | allowed_now.get() | fault.allowed | allowed_in(fault.named_scopes)
+        name, options, stack = fault.exempted_as or fault.rule.name, self.options, fault.where
+        if name == "unchecked":
+            return False
+        allowed = allowed_here() if fault.allowed is None else fault.allowed
+        return (
+            name in options.ignore | allowed | allowed_in(fault.named_scopes) | commented(stack)
+            or options.ignores_in_file(name, self.locate(fault).file)
+            or options.ignores_in_libraries(name, map(library_of, beneath_user(stack)))
         )
-        return name in exempt or bool(self._excuse and self._excuse(fault))
 
     def grade(self, fault: Fault) -> Severity:
-        return fault.severity or fault.rule.severity
+        """A setting replaces any severity but that of a note on something that costs little."""
+        configured = dict(self.options.severity).get(fault.rule.name)
+        return (
+            "note"
+            if fault.severity == "note"
+            else configured or fault.severity or fault.rule.severity
+        )
+
+    def _read_comments(self, fault: Fault) -> None:
+        for frame in fault.where.frames:
+            if frame.file not in self._files:
+                self._files.add(frame.file)
+                linecache.checkcache(frame.file)
+            for comment in comments_at(frame.file, frame.line):
+                where = f"{os.path.basename(frame.file)}:{comment.line}"
+                mistakes = (f"The comment at {where} {mistake}" for mistake in comment.mistakes())
+                self._remarks |= dict.fromkeys(mistakes)
 
     def add(
         self, fault: Fault, phase: Phase | None = None, *, in_gradient: bool = False
@@ -68,7 +102,13 @@ class Collector:
             phase: Its phase, if that is not to be read off the fault.
             in_gradient: Whether it is from a gradient whose forward pass has been added apart.
         """
+        triaged = self._triage(fault) if self._triage else fault
+        if triaged is None:
+            return None
+        self._read_comments(fault := triaged)
         if self._may_suppress and self.suppresses(fault):
+            if (fault.exempted_as or fault.rule.name) not in self.options.ignore:
+                self.suppressed.add((fault.rule.name, fault.kind, *self.locate(fault)[:2]))
             return None
         is_backward = in_gradient or fault.is_from_differentiation
         finding = self._finding(fault, phase or ("backward" if is_backward else "forward"))
@@ -91,15 +131,20 @@ class Collector:
     def findings(self) -> tuple[Finding, ...]:
         return tuple(group.finding for group in self.groups())
 
+    def report(self, subject: str, *notes: str) -> Report:
+        suppressed = len(self.suppressed - self._groups.keys())
+        return Report(self.findings(), subject, (*self._remarks, *notes), suppressed=suppressed)
+
     def copy(self) -> "Collector":
         """A collector that starts with these findings, and leaves this one as it is."""
         twin = copy.copy(self)
         twin._groups = {key: copy.copy(group) for key, group in list(self._groups.items())}
+        twin.suppressed, twin._remarks = set(self.suppressed), dict(self._remarks)
         return twin
 
     def _finding(self, fault: Fault, phase: Phase) -> Finding:
         place = self.locate(fault)
-        source, columns = source_at(place)
+        source, indent, columns = source_at(place)
         return Finding(
             rule=fault.rule.name,
             severity=self.grade(fault),
@@ -117,4 +162,5 @@ class Collector:
             related=(*related_places(fault.where), *fault.also_at),
             kind=fault.kind,
             cost=fault.cost,
+            indent=indent,
         )

@@ -11,8 +11,9 @@ from .rules import all_rules, unchecked
 
 
 def rules_for(options: Options) -> tuple[Rule, ...]:
-    """The rules that read programs, less those that are turned off."""
-    return tuple(rule for rule in all_rules() if rule.find and rule.name not in options.ignore)
+    """The rules that read programs, less those that are turned off or not selected."""
+    wanted = (r for r in all_rules() if not r.is_advisory or r.name in options.select)
+    return tuple(rule for rule in wanted if rule.find and rule.name not in options.ignore)
 
 
 def apply_rules(program: Program, options: Options) -> list[Fault]:

@@ -7,11 +7,11 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import equinox as eqx
 
-from .._internals import tracing
+from .._internals import nnx, tracing
 from .._program.locate import fallback_place
 from .._program.passes import name_of
-from ..report import Report, UnsafeError
-from .allow import allowed_now, region
+from ..report import UnsafeError
+from .allow import allowed_here, region
 from .collector import Collector
 from .enforce import enforce
 from .examine import examine
@@ -54,7 +54,7 @@ class _Checked(eqx.Module):
             call = limited_passes(fn, args, kwargs, None, collector).forward
         except Stopped as stopped:
             collector.add(stopped.fault)
-            raise UnsafeError(Report(collector.findings(), subject)) from None
+            raise UnsafeError(collector.report(subject)) from None
         collector.extend(examine(call.jaxpr, options))
         enforce(collector.groups(), subject, may_raise=True)
         with region(options.ignore):
@@ -67,24 +67,31 @@ class _SafeJit(eqx.Module):
     _jitted: Any
     _options: Options = eqx.field(static=True)
     _jit_options: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    _stateful: Callable[[], Any] | None = eqx.field(static=True, default=None)
+    """Gives the function itself if it is an NNX object, of which `_jitted` holds only a copy."""
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._jitted.__wrapped__.fn
+        return self._stateful() if self._stateful else self._jitted.__wrapped__.fn
+
+    def _compiled(self, fn: Callable[..., Any], allowed: frozenset[str]) -> Any:
+        checked = _Checked(fn, self._options.also_ignoring(allowed))
+        return eqx.filter_jit(checked, **dict(self._jit_options))
 
     def _under(self, allowed: frozenset[str]) -> Any:
-        if allowed <= self._options.ignore:
-            return self._jitted
-        checked = _Checked(self.__wrapped__, self._options.also_ignoring(allowed))
-        return eqx.filter_jit(checked, **dict(self._jit_options))
+        is_same = allowed <= self._options.ignore
+        return self._jitted if is_same else self._compiled(self.__wrapped__, allowed)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        allowed = allowed_now.get()
+        allowed = allowed_here()
+        if nnx.is_in_use() and nnx.holds_nnx(fn := self.__wrapped__, args, kwargs):
+            compiled = functools.partial(self._compiled, allowed=allowed)
+            return nnx.call_with_updates(compiled, fn, name_of(fn), args, kwargs)
         return (self._under(allowed) if allowed else self._jitted)(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._under(allowed_now.get()).lower(*args, **kwargs)
+        return self._under(allowed_here()).lower(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else eqx.Partial(self, instance)
@@ -97,6 +104,7 @@ def jit(
     *,
     platform: str = ...,
     ignore: str | Iterable[str] = ...,
+    select: str | Iterable[str] = ...,
     thresholds: Thresholds | None = ...,
     **jit_options: Any,
 ) -> Callable[P, T]: ...
@@ -107,6 +115,7 @@ def jit(
     *,
     platform: str = ...,
     ignore: str | Iterable[str] = ...,
+    select: str | Iterable[str] = ...,
     thresholds: Thresholds | None = ...,
     **jit_options: Any,
 ) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
@@ -118,13 +127,15 @@ def jit(
     *,
     platform: str = "cuda",
     ignore: str | Iterable[str] = (),
+    select: str | Iterable[str] = (),
     thresholds: Thresholds | None = None,
     **jit_options: Any,
 ) -> Any:
     """`eqx.filter_jit`, refusing an unsafe program as it is traced, before XLA compiles it.
 
     Errors raise `UnsafeError`, and warnings are issued as `UnsafeWarning`. It sees what is inside
-    `fn`: put it around the whole training step, so that the gradient is inside too.
+    `fn`: put it around the whole training step, so that the gradient is inside too. Flax NNX
+    objects among the arguments are updated as under `nnx.jit`.
 
     ```python
     @jaxsafe.jit(donate="all")
@@ -138,6 +149,7 @@ def jit(
         fn: The function to compile. Leave it out to get a decorator.
         platform: The platform to examine the program for, whichever it runs on.
         ignore: The names of rules not to apply.
+        select: The names of advisory rules to apply as well.
         thresholds: The smallest sizes that each rule reports.
         **jit_options: Passed to `eqx.filter_jit`, such as `donate`.
 
@@ -148,12 +160,18 @@ def jit(
         TypeError: If `fn` is not callable.
         ValueError: If the platform or a rule is unknown.
     """
-    options = Options.validated(platform, ignore, thresholds)
+    options = Options.validated(platform, ignore, thresholds, select)
     if fn is None:
         return functools.partial(
-            jit, platform=platform, ignore=options.ignore, thresholds=thresholds, **jit_options
+            jit,
+            platform=platform,
+            ignore=options.ignore,
+            select=options.select,
+            thresholds=thresholds,
+            **jit_options,
         )
     if not callable(fn):
         raise TypeError(f"jit takes a function, but got {fn!r:.80}.")
     jitted = eqx.filter_jit(_Checked(fn, options), **jit_options)
-    return eqx.module_update_wrapper(_SafeJit(jitted, options, tuple(jit_options.items())))
+    stateful = (lambda: fn) if nnx.is_in_use() and nnx.holds_nnx(fn, (), {}) else None
+    return eqx.module_update_wrapper(_SafeJit(jitted, options, (*jit_options.items(),), stateful))

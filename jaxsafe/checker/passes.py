@@ -1,12 +1,14 @@
 """Trace a function's passes within the limits, and turn each way of stopping into a fault."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._internals import canaries, tracing
 from .._program.passes import Passes, Wrt
-from .allow import allowed_at
+from ..report.finding import STOPPED_TRACING
+from .allow import allowed_at, allowed_here
 from .collector import Collector
 from .limits import LimitReached, Limits
 from .rule import Fault
@@ -21,6 +23,14 @@ class Stopped(Exception):
 
     def __init__(self, fault: Fault):
         self.fault = fault
+
+
+def _stopped(fault: Fault, collector: Collector) -> Stopped:
+    """Whatever exempts the fault or lowers its severity, the rest of the program is unexamined."""
+    if collector.suppresses(fault) or collector.grade(fault) != "error":
+        return Stopped(unchecked.cut_short(fault))
+    is_unchecked = fault.rule is unchecked.RULE
+    return Stopped(fault if is_unchecked else dataclasses.replace(fault, kind=STOPPED_TRACING))
 
 
 def limited_passes(
@@ -39,15 +49,14 @@ def limited_passes(
             with tracing.inspecting(tracing.CHECKING, Limits(collector, most)):
                 yield
         except LimitReached as limit:
-            raise Stopped(limit.fault) from None
+            raise _stopped(limit.fault, collector) from None
         except Exception as error:
             if tracing.needs_absent_library(error):
                 raise Stopped(unchecked.absent_library(error)) from None
-            fault = host_sync.from_exception(error, allowed_at(error))
+            fault = host_sync.from_exception(error, allowed_at(error) | allowed_here())
             if fault is None:
                 raise
-            is_exempt = collector.suppresses(fault)
-            raise Stopped(unchecked.cut_short(fault) if is_exempt else fault) from None
+            raise _stopped(fault, collector) from None
 
     passes = Passes(fn, args, kwargs, wrt, around)
     collector.extend(map(unchecked.blind, canaries.blind_spots(canaries.CHECKING)))

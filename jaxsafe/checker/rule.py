@@ -31,7 +31,7 @@ class Fault:
         runs: How often it runs, if not as the operations around `op` say.
         is_transposed: Whether it is in the backward pass, if `op` and `stack` do not show that.
         scopes: The named scopes around it, if not those of `op`.
-        allowed: The rules that `allow` exempted where it happened, if that was not in a program.
+        allowed: The rules that were exempted where it happened, if that was not here and now.
         exempted_as: The rule whose exemptions cover it, if not its own.
         is_jaxsafes_own: Whether it is a failure of jaxsafe, which must not stop the program.
         also_at: Other lines that belong to the finding.
@@ -49,7 +49,7 @@ class Fault:
     runs: str | None = None
     is_transposed: bool = False
     scopes: tuple[str, ...] = ()
-    allowed: frozenset[str] = frozenset()
+    allowed: frozenset[str] | None = None
     exempted_as: str | None = None
     is_jaxsafes_own: bool = False
     also_at: tuple[Location, ...] = ()
@@ -96,6 +96,9 @@ class Rule:
         severity: That of its findings, unless a fault or a setting says otherwise.
         why: Why it matters on an accelerator.
         find: Gives its faults in a program; `None` if they show in an exception or at run time.
+        summary: What it reports, in one sentence.
+        failing: Code that it reports, for `jaxsafe rule`.
+        fixed: The same code, repaired.
         is_about_source: Whether it judges how Python was written. The guard does not apply such a
             rule to JAX's own eager operations, which no user can rewrite.
         is_advisory: Whether it is left out of `check`, `jit` and the guard's strict modes unless
@@ -110,6 +113,9 @@ class Rule:
     why: str
     find: Callable[[Program, Thresholds], Iterable[Fault]] | None = None
     _: dataclasses.KW_ONLY
+    summary: str = ""
+    failing: str = ""
+    fixed: str = ""
     is_about_source: bool = False
     is_advisory: bool = False
     tests_may_have: bool = False

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, run
+from ..checker.settings import SettingsError
+from . import check, rule, run
 from .common import CannotRun
 
 
@@ -20,10 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check.add_command(commands.add_parser("check", help="examine a function and its gradient"))
     run.add_command(commands.add_parser("run", help="run a script and watch it"))
+    rule.add_command(commands.add_parser("rule", help="explain a rule"))
     arguments = parser.parse_args(argv)
     try:
         return arguments.command(arguments)
-    except CannotRun as error:
+    except (CannotRun, SettingsError) as error:
         from ..report.text import printable
 
         print(f"jaxsafe: {printable(str(error))}", file=sys.stderr)

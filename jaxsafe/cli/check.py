@@ -17,8 +17,9 @@ from typing import Any
 from ..checker.options import Options
 from ..checker.rules import rule_named
 from ..report import Report
+from ..report.formats import write_report
 from ..report.preview import Preview, PreviewError
-from .common import CannotRun, add_report_options, exit_status, options_from, write_report
+from .common import CannotRun, Gate, add_report_options, opened_output, settings_for
 
 
 def _wrt(text: str) -> int | tuple[int, ...] | None:
@@ -98,11 +99,14 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def _load(target: str) -> tuple[Callable[..., Any], tuple[Any, ...], Callable[[], Any]]:
-    """The function to examine, its arguments, and the function that made them."""
+def _split(target: str) -> tuple[str, str]:
     file, colon, name = target.rpartition(":")
-    if not colon or not name.isidentifier() or os.path.isfile(target):
-        file, name = target, "build"
+    is_named = colon and name.isidentifier() and not os.path.isfile(target)
+    return (file, name) if is_named else (target, "build")
+
+
+def _load(file: str, name: str) -> tuple[Callable[..., Any], tuple[Any, ...], Callable[[], Any]]:
+    """The function to examine, its arguments, and the function that made them."""
     if not os.path.isfile(file):
         raise CannotRun(f"there is no file {file}. Give the path of a Python file.")
     with _blaming(f"importing {file}"):
@@ -131,7 +135,7 @@ def _require_preview(arguments: argparse.Namespace) -> None:
     from .._preview.cards import card_for
     from .._preview.compiler import require_compiler
 
-    if arguments.platform != "cuda":
+    if arguments.platform not in (None, "cuda"):
         raise CannotRun(f"--gpu compiles for cuda. Leave out --platform {arguments.platform}.")
     try:
         card_for(arguments.gpu)
@@ -159,15 +163,25 @@ def _with_preview(
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    file, name = _split(arguments.target)
     with _stdout_to_stderr():
-        from .._program.locate import fallback_place
+        _require_preview(arguments)
+        fn, args, build = _load(file, name)
+        from .._program.locate import fallback_place, owning
         from ..checker.check import check_with
 
-        _require_preview(arguments)
-        fn, args, build = _load(arguments.target)
-        options = options_from(arguments)  # the file may have registered a rule
-        with _blaming("checking the function"):
-            report = check_with(fn, args, arguments.wrt, options, fallback_place(fn, build))
-        report, preview = _with_preview(report, fn, args, arguments, options)
-    write_report(report, arguments, sys.stdout, preview)
-    return exit_status(report, arguments, preview)
+        settings = settings_for(arguments, file)  # only now, since the file may register a rule
+        gate = Gate(settings, bool(arguments.write_baseline), ("check", file, f":{name}"))
+        options = settings.options
+        if settings.baseline:  # a known loop over elements must not keep the gradient unexamined
+            most = dataclasses.replace(options.thresholds, max_differentiated_elements=sys.maxsize)
+            options = dataclasses.replace(options, thresholds=most)
+        with owning(settings.packages):
+            with _blaming("checking the function"):
+                report = check_with(fn, args, arguments.wrt, options, fallback_place(fn, build))
+            report, preview = _with_preview(report, fn, args, arguments, options)
+    report = gate.judged(report)
+    output = arguments.output and opened_output(arguments.output, file, settings.baseline)
+    with output or contextlib.nullcontext(sys.stdout) as stream:
+        write_report(report, arguments.format, stream, preview, arguments.verbose)
+    return gate.status(report, preview)

@@ -1,13 +1,18 @@
-"""The options and the output that the commands share."""
+"""The options, the settings and the verdict that the commands share."""
 
 import argparse
 import dataclasses
-import json
+import os
+from pathlib import Path
 from typing import TextIO
 
-from ..checker.options import Options
+from ..checker import settings
+from ..checker.baseline import Baseline
+from ..checker.settings import Settings
 from ..checker.thresholds import Thresholds
 from ..report import Report
+from ..report.finding import leaves_unexamined
+from ..report.formats import FORMATS
 from ..report.preview import Preview
 
 
@@ -27,15 +32,14 @@ def _threshold(text: str) -> tuple[str, int]:
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--platform", default="cuda", help="cuda (the default), rocm, tpu or cpu")
-    parser.add_argument(
-        "--ignore",
-        action="extend",
-        type=lambda text: [name.strip() for name in text.split(",")],
-        default=[],
-        metavar="RULE[,RULE]",
-        help="rules not to apply",
-    )
+    """Each flag defaults to `None`, which leaves the setting of `[tool.jaxsafe]` in force."""
+    parser.add_argument("--platform", help="cuda (the default), rocm, tpu or cpu")
+    for flag, meaning in [
+        ("--ignore", "rules not to apply"),
+        ("--select", "advisory rules to add"),
+    ]:
+        split = lambda text: text.replace(",", " ").split()
+        parser.add_argument(flag, action="extend", type=split, metavar="RULE[,RULE]", help=meaning)
     parser.add_argument(
         "--threshold",
         action="append",
@@ -44,46 +48,71 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=N",
         help="change a threshold, such as scalar_elements=64",
     )
-    parser.add_argument("--format", choices=["text", "json", "github"], default="text")
-    parser.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
+    parser.add_argument(
+        "--strict", action=argparse.BooleanOptionalAction, help="exit with 1 on warnings too"
+    )
+    baseline = parser.add_mutually_exclusive_group()
+    baseline.add_argument("--baseline", metavar="FILE", help="fail only on findings not in FILE")
+    baseline.add_argument("--write-baseline", metavar="FILE", help="record today's findings")
+    parser.add_argument("--format", choices=FORMATS, default="text")
+    parser.add_argument("--output", metavar="FILE", help="write the report here")
     parser.add_argument("--verbose", action="store_true", help="show each note of a profile")
 
 
-def options_from(arguments: argparse.Namespace) -> Options:
+def settings_for(arguments: argparse.Namespace, target: str | None) -> Settings:
+    """The settings nearest to a file, or else to the working directory, under the flags."""
+    starts = [Path(target)] if target else []
     try:
-        thresholds = Thresholds(**dict(arguments.threshold))
-        return Options.validated(arguments.platform, arguments.ignore, thresholds)
+        return settings.load(*starts, Path.cwd()).overridden(
+            platform=arguments.platform,
+            ignore=arguments.ignore,
+            select=arguments.select,
+            thresholds=dict(arguments.threshold),
+            strict=arguments.strict,
+            baseline=arguments.write_baseline or arguments.baseline,
+        )
     except ValueError as error:
         raise CannotRun(str(error)) from None
 
 
-def write_report(
-    report: Report, arguments: argparse.Namespace, stream: TextIO, preview: Preview | None = None
-) -> None:
-    """Print the report in the chosen format."""
-    from rich.console import Console
+class Gate:
+    """Turns one run's report into the one to show, and an exit status.
 
-    from ..report.github import annotations
-    from ..report.text import show_report
+    Args:
+        settings: The settings, under the flags.
+        is_writing: Whether the baseline is to be written.
+        run: The command, its file, and what else tells this run from others in the baseline.
+    """
 
-    if hasattr(stream, "reconfigure"):  # source lines may hold what the stream cannot encode
-        stream.reconfigure(errors="backslashreplace")
-    if arguments.format == "text":
-        console = Console(file=stream)
-        width = console.width if console.is_terminal else None
-        with console.capture() as captured:  # on a closed pipe, rich itself would end the process
-            console.print(show_report(report, width, arguments.verbose), soft_wrap=True)
-        stream.write(captured.get())
-        print(f"\n{preview}\n" if preview else "", end="", file=stream)
-    elif arguments.format == "json":
-        extra = {"preview": json.loads(preview.to_json())} if preview else {}
-        print(json.dumps(json.loads(report.to_json()) | extra, indent=2), file=stream)
-    else:
-        print(annotations(report, preview, arguments.verbose), file=stream)
+    def __init__(self, settings: Settings, is_writing: bool, run: tuple[str, str, str]):
+        self._strict, self._is_writing, path = settings.strict, is_writing, settings.baseline
+        self._baseline = Baseline.open(path, settings.root, may_be_new=is_writing) if path else None
+        self._run = self._baseline.run(*run) if self._baseline else ""
+
+    def judged(self, report: Report, has_finished: bool = True) -> Report:
+        baseline, remarks = self._baseline, []
+        if baseline is None:
+            return report
+        is_complete = has_finished and not any(map(leaves_unexamined, report.findings))
+        if self._is_writing and has_finished:
+            complete = {self._run} if is_complete else set()
+            remarks.append(baseline.write({self._run: report.findings}, complete))
+        elif self._is_writing:
+            remarks.append("The baseline was left as it was, since the script did not finish.")
+        elif is_complete:
+            remarks += baseline.stale(report.findings, {self._run})
+        return dataclasses.replace(baseline.applied(report), notes=(*report.notes, *remarks))
+
+    def status(self, report: Report, preview: Preview | None = None) -> int:
+        is_too_large = preview is not None and not preview.fits
+        return int(not report.ok or is_too_large or (self._strict and bool(report.warnings)))
 
 
-def exit_status(
-    report: Report, arguments: argparse.Namespace, preview: Preview | None = None
-) -> int:
-    is_too_large = preview is not None and not preview.fits
-    return int(not report.ok or is_too_large or (arguments.strict and bool(report.warnings)))
+def opened_output(output: str, *inputs: str | Path | None) -> TextIO:
+    for file in filter(None, inputs):
+        if os.path.exists(output) and os.path.exists(file) and os.path.samefile(output, file):
+            raise CannotRun(f"--output {output} would overwrite an input. Name another file.")
+    try:
+        return open(output, "w", encoding="utf-8")
+    except OSError as error:
+        raise CannotRun(f"cannot write {output}: {error.strerror}. Name another file.") from None

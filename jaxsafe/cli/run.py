@@ -7,13 +7,12 @@ import importlib.machinery
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from ..checker.project import own_packages
 from ..report import Report
+from ..report.formats import write_report
 from ..report.report import Watched
-from .common import CannotRun, add_report_options, exit_status, options_from, write_report
+from .common import CannotRun, Gate, add_report_options, opened_output, settings_for
 from .import_hook import once_jax_is_imported
 from .script import run_script
 from .sigterm import STATUS, on_sigterm
@@ -31,7 +30,6 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         default="profile",
         help="profile (the default) grades by cost; with record, one implicit read is an error",
     )
-    parser.add_argument("--output", metavar="FILE", help="write the report here")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
     parser.add_argument(
         "argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="passed on untouched"
@@ -44,12 +42,14 @@ class _Run:
 
     def __init__(self, arguments: argparse.Namespace, argv: list[str]):
         self._arguments, self._script = arguments, argv[0]
-        self._options = options_from(arguments)
+        settings = settings_for(arguments, None if arguments.is_module else argv[0])
+        self._options, self._packages = settings.options, settings.packages
+        self._gate = Gate(settings, bool(arguments.write_baseline), ("run", argv[0], ""))
         self._directory, self._import_path = os.getcwd(), sys.path[not sys.flags.safe_path :]
-        self._packages = own_packages(Path.cwd())
         if arguments.is_module:
             self._packages += (argv[0].partition(".")[0],)
-        self._stream = _opened(arguments.output, argv[0]) if arguments.output else _duplicate(1, 2)
+        output = arguments.output and opened_output(arguments.output, argv[0], settings.baseline)
+        self._stream = output or _duplicate(1, 2)
         self._guard: Guard | None = None
         self._failure: Exception | None = None
         self.blocks = contextlib.ExitStack()
@@ -81,14 +81,15 @@ class _Run:
             with contextlib.suppress(Exception):  # the script may have closed or replaced it
                 stream.flush()  # type: ignore[union-attr]
         with contextlib.chdir(self._directory), _importing_from(self._import_path):
-            report = self._report(status)
+            report = self._gate.judged(self._report(status), has_finished=not status)
+            form, verbose = self._arguments.format, self._arguments.verbose
             try:
                 with self._stream:
-                    write_report(report, self._arguments, self._stream)
+                    write_report(report, form, self._stream, verbose=verbose)
             except OSError:  # such as a pipe whose reader has gone
                 with contextlib.suppress(OSError), _duplicate(2) as errors:
-                    write_report(report, self._arguments, errors)
-        return status or exit_status(report, self._arguments)
+                    write_report(report, form, errors, verbose=verbose)
+        return status or self._gate.status(report)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -134,12 +135,3 @@ def _duplicate(*descriptors: int) -> TextIO:
             encoding = getattr(sys.__stdout__, "encoding", "utf-8")
             return open(os.dup(descriptor), "w", encoding=encoding)
     return open(os.devnull, "w", encoding="utf-8")
-
-
-def _opened(output: str, script: str) -> TextIO:
-    if os.path.exists(output) and os.path.exists(script) and os.path.samefile(output, script):
-        raise CannotRun(f"--output {output} is the script itself. Name another file.")
-    try:
-        return open(output, "w", encoding="utf-8")
-    except OSError as error:
-        raise CannotRun(f"cannot write {output}: {error.strerror}. Name another file.") from None

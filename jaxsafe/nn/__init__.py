@@ -9,6 +9,7 @@ from .linear_attention import LinearAttention as LinearAttention
 from .ode.solution import ODEError as ODEError
 from .ode.solution import ODESolution as ODESolution
 from .ode.solution import ODEStatus as ODEStatus
+from .to_nnx import to_nnx as to_nnx
 
 if TYPE_CHECKING:
     from .neural_ode import NeuralODE as NeuralODE
@@ -22,6 +23,7 @@ __all__ = [
     "ODESolution",
     "ODEStatus",
     "cross_entropy",
+    "to_nnx",
 ]
 
 

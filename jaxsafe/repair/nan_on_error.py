@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._internals import canaries, replay
+from .._internals import canaries, nnx, replay
 from .._internals.calls import Enclosure
 from .._internals.jaxprs import Jaxpr
 from .._program.trace import is_floating, trace_call
@@ -76,6 +76,9 @@ class _NanOnError(eqx.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with compiling():
+            if nnx.is_in_use() and nnx.holds_nnx(self.fn, args, kwargs):
+                flagged = lambda fn: lambda *args, **kwargs: _call(fn, args, kwargs)
+                return nnx.call_with_updates(flagged, self.fn, "", args, kwargs)
             return _call(self.fn, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

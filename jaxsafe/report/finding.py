@@ -6,6 +6,10 @@ Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward", "eager"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
+# Two kinds that the commands treat specially.
+STOPPED_TRACING = "stopped tracing"
+LIBRARYS_OWN = "a library's own"
+
 _RAREST_FIRST = ("only on failure", "only in one branch", "once", "per loop step")
 _ROLES = ("library", "rule", "call", "also")
 _RELATED_PER_ROLE = 3
@@ -63,6 +67,7 @@ class Finding:
         related: The derivative rule, the callers and the library lines involved.
         kind: Tells apart the findings of one rule on one line, such as two kinds of callback.
         cost: In a profile, about how many seconds it loses. It ranks findings, and is no timing.
+        indent: How many characters come before `source` on its line.
     """
 
     rule: str
@@ -81,11 +86,16 @@ class Finding:
     related: tuple[Location, ...] = ()
     kind: str = ""
     cost: float = 0.0
+    indent: int = 0
 
     def __str__(self) -> str:
         from .text import show_finding
 
         return show_finding(self).plain
+
+
+def leaves_unexamined(finding: Finding) -> bool:
+    return finding.rule == "unchecked" or finding.kind == STOPPED_TRACING
 
 
 def identity(finding: Finding) -> tuple[str, str, str, int]:

@@ -20,9 +20,11 @@ def _property(text: str) -> str:
 
 def _annotation(finding: Finding) -> str:
     root = os.environ.get("GITHUB_WORKSPACE") or os.getcwd()
-    file = _property(finding.file.removeprefix(root + os.sep))
+    file = _property(path := finding.file.removeprefix(root + os.sep))
     title = _property(f"jaxsafe {finding.rule}")
-    body = _data(finding.message, *(f"{label}: {text}" for label, text in details(finding)))
+    # GitHub keeps ten annotations of each severity. The log shows the rest by their message alone.
+    headline = f"{path}:{finding.line}: {finding.rule} {finding.message}"
+    body = _data(headline, *(f"{label}: {text}" for label, text in details(finding)))
     return f"::{_COMMANDS[finding.severity]} file={file},line={finding.line},title={title}::{body}"
 
 

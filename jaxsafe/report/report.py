@@ -49,12 +49,17 @@ class Report:
         subject: What was examined.
         notes: Remarks on how far the examination went.
         watched: For a profile, what it saw run.
+        suppressed: How many findings were left out by `allow`, a comment, or a setting for a file
+            or a library.
+        baselined: How many were left out by a baseline.
     """
 
     findings: tuple[Finding, ...] = ()
     subject: str = ""
     notes: tuple[str, ...] = ()
     watched: Watched | None = None
+    suppressed: int = 0
+    baselined: int = 0
 
     def __post_init__(self) -> None:
         order = lambda f: (SEVERITIES.index(f.severity), -f.cost, -f.count)
@@ -137,7 +142,8 @@ class Report:
         try:
             findings = tuple(map(_finding_from, fields["findings"]))
             watched = fields.get("watched") and Watched(**fields["watched"])
-            return cls(findings, fields["subject"], tuple(fields["notes"]), watched)
+            left_out = fields.get("suppressed", 0), fields.get("baselined", 0)
+            return cls(findings, fields["subject"], tuple(fields["notes"]), watched, *left_out)
         except (KeyError, TypeError) as error:
             raise ValueError(
                 f"This report has a missing or unknown field ({error}). Write it again."

@@ -109,6 +109,9 @@ def summary(report: "Report") -> Text:
     tally = ", ".join(counted(n, severity) for severity, n in counts.items() if n) or "no findings"
     verdict = ("ok", "bold green") if report.ok else ("not safe", _COLOURS["error"])
     subject = f" in {printable(report.subject)}" if report.subject else ""
+    left_out = {"suppressed": report.suppressed, "in the baseline": report.baselined}
+    if counts_left_out := ", ".join(f"{n:,} {how}" for how, n in left_out.items() if n):
+        subject += f"; {counts_left_out}"
     if report.watched and report.watched.is_nothing and report.ok:
         verdict, tally = ("nothing was watched", _COLOURS["warning"]), "no JAX program ran"
         return Text.assemble(verdict, f": {tally}{subject}")
@@ -124,6 +127,18 @@ def unfolded(report: "Report", verbose: bool) -> tuple[tuple[Finding, ...], tupl
     rules = ", ".join(f"{count} {rule}" for rule, count in notes.most_common())
     folded = [f"Little is lost to {counted(notes.total(), 'note')} ({rules}); --verbose shows all."]
     return report.errors + report.warnings, (*folded[: len(notes)], *report.notes)
+
+
+def concise_line(finding: Finding) -> str:
+    column = finding.indent + (finding.columns[0] if finding.columns else 0) + 1
+    place = f"{short_path(finding.file)}:{finding.line}:{column}"
+    return printable(f"{place}: {finding.rule} {finding.message}")
+
+
+def concise(report: "Report", verbose: bool = False) -> str:
+    findings, remarks = unfolded(report, verbose)
+    closing = (f"note: {printable(remark)}" for remark in remarks)
+    return "\n".join([*map(concise_line, findings), *closing, summary(report).plain])
 
 
 def show_report(report: "Report", width: int | None = None, verbose: bool = False) -> Text:

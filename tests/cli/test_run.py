@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -6,6 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+import jaxsafe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 READ = "import jax\nstep = jax.jit(lambda x: x); [float(step(1.0)) for _ in range(20)]\n"
@@ -25,6 +28,9 @@ def run(tmp_path):
 
 def test_the_leaky_example(run, tmp_path):
     done = run("--format", "json", "--output", "out.json", EXAMPLES / "train_leaky.py")
+    with contextlib.chdir(EXAMPLES.parent):
+        text = str(jaxsafe.Report.from_json((tmp_path / "out.json").read_text()))
+        assert text.partition("   = why")[0] in Path("README.md").read_text()
     findings = json.loads((tmp_path / "out.json").read_text())["findings"]
     errors = {f["rule"]: f for f in findings if f["severity"] != "note"}
     assert (done.returncode, sorted(errors)) == (1, ["host-callback", "host-sync"])

@@ -245,3 +245,12 @@ def test_recompile_look_alikes():
     loop = repeat(lambda i: jitted(i), 4)
     loop()
     assert_minor(loop)
+
+
+def test_a_librarys_eager_loop_is_the_users_once_their_loop_repeats_it():
+    library = installed(
+        "from jax import lax\ndef solve(x): return lax.scan(lambda c, _: (c, 0), x, length=2)"
+    )
+    assert_minor(repeat(lambda _: library.solve(ones()), 4))
+    report = profiled(repeat(lambda _: library.solve(ones()), 11))  # here
+    assert only(report, "recompile", "eager").frequency == "11 compilations"

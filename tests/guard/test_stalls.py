@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -215,3 +216,24 @@ def test_a_check_that_runs_only_on_failure_is_a_warning():
 def test_a_profile_never_raises_and_leaves_an_outer_guard_strict():
     with setting_up(), pytest.raises(jaxsafe.UnsafeError), jaxsafe.guard():
         profiled(train, float)
+
+
+def eager_gradient():
+    loss, w = jax.jit(lambda w: jnp.sum(w**2)), ones(8)
+    for _ in range(20):
+        value, _ = jax.value_and_grad(loss)(w)
+        float(value)  # here
+
+
+def eager_optimiser():
+    adam, w = optax.adam(0.1), ones(8)
+    state = adam.init(w)
+    for _ in range(20):
+        w, loss = step(w)
+        _, state = adam.update(w, state)  # which calls jitted helpers of its own
+        float(loss)  # here
+
+
+@pytest.mark.parametrize("loop", [eager_gradient, eager_optimiser])
+def test_a_step_among_eager_work(loop):
+    assert only(profiled(loop), "host-sync", "eager").frequency == "on 20 of 20 steps"

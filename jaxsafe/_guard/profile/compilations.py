@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 
 from ..._internals.stacks import Stack
 from ..._program.locate import acting_library, user_frame
-from ...checker.allow import allowed_now
+from ...checker.allow import allowed_here
 from ...checker.rule import Fault
 from ...checker.rules import recompile
 from ...checker.thresholds import Thresholds
@@ -34,7 +34,7 @@ class Compilations:
 
     def compiled(self, stack: Stack, seconds: float, step: int) -> None:
         self.launched(is_explained=False)
-        self._pending[threading.get_ident()] = [(stack, allowed_now.get(), seconds, step)]
+        self._pending[threading.get_ident()] = [(stack, allowed_here(), seconds, step)]
 
     def launched(self, is_explained: bool) -> None:
         for stack, allowed, seconds, step in self._pending.pop(threading.get_ident(), ()):

@@ -7,7 +7,7 @@ import jax
 
 from ..._internals.events import Launch
 from ..._internals.stacks import Stack
-from ...checker.allow import allowed_now
+from ...checker.allow import allowed_here
 from ...checker.rule import Fault
 from ...checker.rules import buffer_copy
 from ...checker.rules.buffer_copy import SmallUpdate
@@ -40,7 +40,7 @@ class Copies:
         kept = [array for array in arrays if not array.is_deleted()]
         if len(arrays) - len(kept) >= len(updates) or not kept:
             return
-        stack, allowed = updates[0].stack.called_from(live), allowed_now.get()
+        stack, allowed = updates[0].stack.called_from(live), allowed_here()
         site = self._sites.setdefault(
             (stack.frames, allowed), _Site(updates, stack, is_eager, allowed)
         )

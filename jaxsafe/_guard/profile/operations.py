@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator
 
 from ..._internals.stacks import CallPath, Stack
 from ..._program.locate import is_users, user_frame
-from ...checker.allow import allowed_now
+from ...checker.allow import allowed_here
 from ...checker.rule import Fault
 from ...checker.rules import eager_dispatch
 from ...checker.thresholds import Thresholds
@@ -51,7 +51,7 @@ class Operations:
 
     def launch(self, path: CallPath, name: str, iteration: int) -> None:
         runs = self._runs.setdefault(threading.get_ident(), [])
-        lines, operation = self._lines_at(path, allowed_now.get()), (path, name)
+        lines, operation = self._lines_at(path, allowed_here(path)), (path, name)
         self._leave(runs, lines)
         runs += (_Run(line, operation, iteration) for line in lines[len(runs) :])
         for run in runs:
@@ -64,7 +64,7 @@ class Operations:
 
     def step(self, path: CallPath, starts_iteration: bool) -> None:
         if runs := self._runs.get(threading.get_ident()):
-            self._leave(runs, () if starts_iteration else self._lines_at(path, allowed_now.get()))
+            self._leave(runs, () if starts_iteration else self._lines_at(path, allowed_here(path)))
 
     def _leave(self, runs: list[_Run], lines: tuple[_Line, ...]) -> None:
         """End the runs of the lines that are no longer on the stack."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._internals.events import Launch
 from ..._internals.stacks import CallPath, call_path
-from ..._program.locate import user_frame
+from ..._program.locate import beneath_user, user_frame
 from ...checker.rule import Fault
 from ...checker.thresholds import Thresholds
 from ...report.report import Watched
@@ -20,7 +20,8 @@ from .uploads import Uploads
 
 
 def _site_at(sites: dict[Hashable, Site], path: CallPath, function: str) -> Site:
-    return sites.setdefault((user_frame(path.stack), function), Site())
+    # One call of a library may take several steps, each at a line of its own.
+    return sites.setdefault((user_frame(path.stack), beneath_user(path.stack), function), Site())
 
 
 class Profile:
@@ -63,7 +64,10 @@ class Profile:
             self._eager += 1
             self._operations.launch(path, name, timeline.iteration)
             self._uploads.see(launch.args, path, timeline.iteration)
-        timeline.record(launch.results, path)
+        if launch.is_transformed:
+            timeline.adopt_latest(path)
+        else:
+            timeline.record(launch.results, path)
         if ran.examined and ran.examined.updates:
             self._copies.see(launch, ran.examined.updates, path.stack, is_eager=not is_step)
         return is_step

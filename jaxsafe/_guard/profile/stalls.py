@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ..._internals.requests import Request
-from ..._internals.stacks import Frame, Stack
+from ..._internals.stacks import CallPath, Frame, Stack
 from ..._program.locate import acting_library, library_of, place_of, user_frame
-from ...checker.allow import allowed_now
+from ...checker.allow import allowed_here
 from ...checker.rule import Fault
 from ...checker.rules import host_sync
 from ...checker.thresholds import Thresholds
@@ -59,7 +59,8 @@ class Stalls:
                 line.is_followed = True
             thread.stalled, thread.shared = {}, set()
 
-    def read(self, arrays: Sequence[Any], request: Request, stack: Stack) -> None:
+    def read(self, arrays: Sequence[Any], request: Request, path: CallPath) -> None:
+        stack = path.stack
         timeline, thread, user = self._timeline, self._thread, user_frame(stack)
         library = acting_library(stack)
         origin = next(filter(None, map(timeline.origin_of, arrays)), None)
@@ -82,10 +83,10 @@ class Stalls:
 
         severity: Severity = "warning" if request.is_explicit or library else "error"
         spelling = f"a read inside {library}" if library else request.spelling
-        key = user.file, user.line, is_own, allowed_now.get()
+        key = user.file, user.line, is_own, (allowed := allowed_here(path))
         if (line := self._lines.get(key)) is None:
             severity = "note" if is_own else severity
-            line = _Line(stack, spelling, severity, request.is_explicit, allowed_now.get())
+            line = _Line(stack, spelling, severity, request.is_explicit, allowed)
             self._lines[key] = line
         elif severity == "error" and line.severity == "warning":
             line.stack, line.spelling, line.severity = stack, spelling, severity

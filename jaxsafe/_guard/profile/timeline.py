@@ -5,6 +5,7 @@ ends when a site is called a second time, so a loop of two calls has two steps i
 """
 
 import dataclasses
+import itertools
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Timeline(threading.local):
         """The first step of the present iteration."""
         self._latest_step: dict[Site, int] = {}
         self._origins: dict[int, tuple[weakref.ref[Any], Origin]] = {}
+        self._latest: list[weakref.ref[Any]] = []
         self._pruned_at = _RESULTS_KEPT
         self._record_until = _ITERATIONS_RECORDED
         self._unrecorded_step = -1
@@ -58,14 +60,20 @@ class Timeline(threading.local):
         self.site, self._latest_step[site] = site, self.step
         return is_repeat
 
+    def adopt_latest(self, path: CallPath) -> None:
+        """Under an eager `grad`, a step's results are made before the step itself is reported."""
+        self.record(
+            [array for reference in self._latest if (array := reference()) is not None], path
+        )
+
     def record(self, results: Any, path: CallPath) -> None:
         if self.iteration > self._record_until:
             self._unrecorded_step = self.step
             return
         origin = Origin(path, self.site, self.step, self.iteration)
-        for leaf in jax.tree.leaves(results):
-            if type(leaf).__weakrefoffset__:
-                self._origins[id(leaf)] = weakref.ref(leaf), origin
+        arrays = [leaf for leaf in jax.tree.leaves(results) if type(leaf).__weakrefoffset__]
+        self._latest = list(map(weakref.ref, arrays))
+        self._origins.update(zip(map(id, arrays), zip(self._latest, itertools.repeat(origin))))
         if len(self._origins) > self._pruned_at:
             entries = self._origins.items()
             self._origins = {

@@ -11,7 +11,7 @@ import numpy as np
 from ..._internals.events import Launch
 from ..._internals.stacks import CallPath, Stack
 from ..._program.locate import user_frame
-from ...checker.allow import allowed_now
+from ...checker.allow import allowed_here
 from ...checker.rule import Fault
 from ...checker.rules import host_upload
 from ...checker.thresholds import Thresholds
@@ -69,7 +69,7 @@ class Uploads:
         arrays = [array for array in arrays if array.nbytes >= _SMALLEST_BYTES]
         if not arrays or (user := user_frame(path.stack)) is None:
             return False
-        allowed = allowed_now.get()
+        allowed = allowed_here(path)
         line = self._lines.setdefault((user.file, user.line, allowed), _Line(path.stack, allowed))
         has_new_repeat = False
         for memory, array in {_memory_of(array): array for array in arrays}.items():

@@ -1,5 +1,6 @@
 """The registry of rules. A built-in rule is a module here, named after it, that defines `RULE`."""
 
+import difflib
 import importlib
 import re
 import typing
@@ -73,15 +74,29 @@ def exemptable() -> frozenset[str]:
     return frozenset(rule_names()) - {"unchecked"}
 
 
-def exemptions(names: str | Iterable[str]) -> frozenset[str]:
-    """Validate the names of rules that a user wants exempted."""
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """A sentence, after a space, that offers the nearest of `names`; or nothing."""
+    nearest = difflib.get_close_matches(name.lower().replace("_", "-"), sorted(names), 1, 0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def known(names: str | Iterable[str]) -> frozenset[str]:
+    """Validate the names of rules."""
     names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     for name in names:
-        if name == "unchecked":
-            raise ValueError(
-                "'unchecked' cannot be exempted: what was not examined is never reported as safe. "
-                "Follow the finding's fix; for a gradient that you never take, pass wrt=None."
-            )
         if not isinstance(name, str) or name not in rule_names():
-            raise ValueError(f"Unknown rule {name!r}. The rules are: {', '.join(rule_names())}.")
+            raise ValueError(
+                f"Unknown rule {name!r}.{suggestion(str(name), rule_names())} "
+                f"The rules are: {', '.join(rule_names())}."
+            )
     return frozenset(names)
+
+
+def exemptions(names: str | Iterable[str]) -> frozenset[str]:
+    """Validate the names of rules that a user wants exempted."""
+    if "unchecked" in (rules := known(names)):
+        raise ValueError(
+            "'unchecked' cannot be exempted: what was not examined is never reported as safe. "
+            "Follow the finding's fix; for a gradient that you never take, pass wrt=None."
+        )
+    return rules

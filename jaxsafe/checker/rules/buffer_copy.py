@@ -79,4 +79,17 @@ RULE = Rule(
     "warning",
     "XLA may not overwrite an argument that was not donated, so it needs the memory twice.",
     is_advisory=True,
+    summary="A large argument is copied at each step to change a little of it.",
+    failing="""
+    store = jax.jit(lambda buffer, slot: buffer.at[slot].set(1.0))
+    buffer = jnp.zeros((40_000, 64))
+    for slot in range(10):
+        buffer = store(buffer, slot)
+    """,
+    fixed="""
+    store = jax.jit(lambda buffer, slot: buffer.at[slot].set(1.0), donate_argnums=0)
+    buffer = jnp.zeros((40_000, 64))
+    for slot in range(10):
+        buffer = store(buffer, slot)
+    """,
 )

@@ -101,4 +101,17 @@ RULE = Rule(
     "The product does work for every class, where a lookup does it for one.",
     find,
     is_about_source=True,
+    summary="A large one-hot only feeds a matrix product.",
+    failing="""
+    def f(table, ids):
+        return jax.nn.one_hot(ids, len(table)) @ table
+
+    report = jaxsafe.check(f, jnp.ones((8192, 8)), jnp.arange(-1, 255))
+    """,
+    fixed="""
+    def f(table, ids):
+        return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    report = jaxsafe.check(f, jnp.ones((8192, 8)), jnp.arange(-1, 255))
+    """,
 )

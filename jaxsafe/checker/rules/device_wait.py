@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from ..._program.ir import Op, Program
+from ..._program.locate import beneath_user, library_of
 from ..._program.loops import trip_count
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
@@ -11,6 +12,7 @@ HINTS = {
     "ODE, nor does nn.NeuralODE(steps=N).",
     "cond": "If both branches are cheap, jnp.where computes both and needs no wait.",
 }
+_IN_LIBRARY = "None at this line, unless the library can take a fixed number of steps."
 
 
 def _waits(op: Op) -> bool:
@@ -28,7 +30,13 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
     for op in program.ops:
         if _waits(op):
             message = f"the host waits for the predicate of a `{op.name}`"
-            yield Fault(rule=RULE, message=message, hint=HINTS[op.name], op=op, kind=op.name)
+            libraries = set(map(library_of, beneath_user(op.stack))) - {"equinox", "jaxtyping"}
+            hint = (
+                _IN_LIBRARY
+                if libraries and not libraries & {"diffrax", "jaxsafe"}
+                else HINTS[op.name]
+            )
+            yield Fault(rule=RULE, message=message, hint=hint, op=op, kind=op.name)
 
 
 RULE = Rule(
@@ -37,4 +45,17 @@ RULE = Rule(
     "On a GPU the host picks the next kernel, so it must first copy the predicate back.",
     find,
     is_about_source=True,
+    summary="The host waits for the predicate of a `while` or `cond`.",
+    failing="""
+    def f(x):
+        return jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, x)
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
+    fixed="""
+    def f(x):
+        return jnp.where(x[0] > 0, jnp.sin(x), jnp.cos(x))
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
 )

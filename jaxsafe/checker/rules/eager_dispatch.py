@@ -21,4 +21,16 @@ RULE = Rule(
     "warning",
     "Python takes longer to launch each small operation than the device takes to run it.",
     is_advisory=True,
+    summary="A line launches many operations one by one, step after step.",
+    failing="""
+    params, step = [jnp.ones(8)] * 30, jax.jit(lambda params: params)
+    for _ in range(10):
+        params = jax.tree.map(lambda p: p - p * p, step(params))
+    """,
+    fixed="""
+    params = [jnp.ones(8)] * 30
+    step = jax.jit(lambda params: jax.tree.map(lambda p: p - p * p, params))
+    for _ in range(10):
+        params = step(params)
+    """,
 )

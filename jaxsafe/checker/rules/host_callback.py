@@ -4,6 +4,7 @@ from ..._internals import names
 from ..._internals.calls import Enclosure
 from ..._internals.error_checks import is_error_if
 from ..._program.ir import Op, Program
+from ..._program.locate import beneath_user
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
@@ -33,6 +34,8 @@ def _describe(op: Op) -> tuple[str, str]:
     if op.stack.is_breakpoint:
         return "jax.debug.breakpoint", "Remove the breakpoint."
     hint = _LOGGING if op.name.startswith(("debug", "io")) else _COMPUTING
+    if beneath_user(op.stack) and hint is _LOGGING:
+        hint = "Turn off the library's option that asks for it, such as verbose or a progress bar."
     return names.CALLBACK_PRIMITIVES.get(op.name, f"the lowering of `{op.name}`"), hint
 
 
@@ -78,4 +81,17 @@ RULE = Rule(
     "error",
     "The device stops while Python runs, and a program that holds a callback cannot be exported.",
     find,
+    summary="The compiled program calls Python.",
+    failing="""
+    def f(x):
+        return jax.pure_callback(np.sin, x, x)
+
+    report = jaxsafe.check(f, jnp.ones(64), wrt=None)
+    """,
+    fixed="""
+    def f(x):
+        return jnp.sin(x)
+
+    report = jaxsafe.check(f, jnp.ones(64), wrt=None)
+    """,
 )

@@ -2,6 +2,7 @@ import jax
 
 from ..._internals.stacks import Stack, exception_stack, is_from_replay
 from ..._internals.tracing import read_of_a_tracer
+from ..._program.locate import acting_library
 from ...report import Severity
 from .. import costs
 from ..rule import Fault, Rule
@@ -59,6 +60,7 @@ _STALL_HINTS = {
     "block_until_ready": "Wait once, after the loop.",
 }
 _MINOR_HINT = "None is needed, as long as this line stays out of a training loop's every step."
+_LIBRARY_HINT = "If it is frequent, look for an option that turns it off, such as a progress bar."
 _STALL_HINT = (
     "Collect the values in a list and read them after the loop, or read only every so many steps. "
     "To show each step, read the value of an earlier step, which is ready by then."
@@ -67,10 +69,13 @@ _STALL_HINT = (
 
 def stall(how: str, stack: Stack, count: int, frequency: str, severity: Severity) -> Fault:
     """A line at which Python waited for the step that it had just launched."""
+    hint = _STALL_HINTS.get(how, _STALL_HINT)
+    if severity == "note":
+        hint = _LIBRARY_HINT if acting_library(stack) else _MINOR_HINT
     return Fault(
         rule=RULE,
         message=f"Python waits for the device through {how}",
-        hint=_MINOR_HINT if severity == "note" else _STALL_HINTS.get(how, _STALL_HINT),
+        hint=hint,
         stack=stack,
         count=count,
         runs=frequency,
@@ -85,4 +90,17 @@ RULE = Rule(
     "The host must wait for the device to finish, and then copy the value back.",
     tests_may_have=True,
     prevents_compiling=True,
+    summary="Python reads a device value.",
+    failing="""
+    def f(x):
+        return x if x.sum() > 0 else -x
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
+    fixed="""
+    def f(x):
+        return jnp.where(x.sum() > 0, x, -x)
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
 )

@@ -50,4 +50,13 @@ RULE = Rule(
     "It is copied through the host into each compiled program, which slows compiling and "
     "doubles its memory.",
     find,
+    summary="A large captured array is baked into the program.",
+    failing="""
+    basis = np.ones((40_000, 64), "float32")
+    report = jaxsafe.check(lambda x: basis @ x, jnp.ones(64))
+    """,
+    fixed="""
+    basis = np.ones((40_000, 64), "float32")
+    report = jaxsafe.check(lambda x, basis: basis @ x, jnp.ones(64), basis)
+    """,
 )

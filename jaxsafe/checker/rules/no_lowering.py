@@ -44,4 +44,18 @@ RULE = Rule(
     "The program may run on a CPU, but it fails to compile for this platform.",
     find,
     prevents_compiling=True,
+    summary="An operation cannot be lowered for the platform.",
+    failing="""
+    def f(a):
+        return jax.scipy.linalg.sqrtm(a).real
+
+    report = jaxsafe.check(f, jnp.eye(4), wrt=None)
+    """,
+    fixed="""
+    def f(a):  # for a symmetric matrix
+        values, vectors = jnp.linalg.eigh(a)
+        return (vectors * jnp.sqrt(values)[None]) @ vectors.T
+
+    report = jaxsafe.check(f, jnp.eye(4), wrt=None)
+    """,
 )

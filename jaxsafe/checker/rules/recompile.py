@@ -68,4 +68,18 @@ def at_line(stack: Stack, count: int, cost: float) -> Fault:
     )
 
 
-RULE = Rule("recompile", "warning", "The device sits idle while XLA compiles, each time anew.")
+RULE = Rule(
+    "recompile",
+    "warning",
+    "The device sits idle while XLA compiles, each time anew.",
+    summary="A function is compiled again and again.",
+    failing="""
+    for step in range(5):
+        jax.jit(lambda x: x * step)(jnp.ones(64))
+    """,
+    fixed="""
+    scale = jax.jit(lambda x, step: x * step)
+    for step in range(5):
+        scale(jnp.ones(64), step)
+    """,
+)

@@ -170,4 +170,17 @@ RULE = Rule(
     is_about_source=True,
     tests_may_have=True,
     prevents_compiling=True,
+    summary="Python indexes an array one element at a time.",
+    failing="""
+    def f(x):
+        return sum(x[i] ** 2 for i in range(len(x)))
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
+    fixed="""
+    def f(x):
+        return jnp.sum(x**2)
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
 )

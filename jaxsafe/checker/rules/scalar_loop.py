@@ -55,4 +55,17 @@ RULE = Rule(
     "A GPU launches kernels for every step, and each keeps one of its thousands of cores busy.",
     find,
     is_about_source=True,
+    summary="A very long device loop does almost no work in each step.",
+    failing="""
+    def f(x):
+        return jax.lax.scan(lambda total, v: (total + v, total + v), 0.0, x)[1]
+
+    report = jaxsafe.check(f, jnp.ones(50_000))
+    """,
+    fixed="""
+    def f(x):
+        return jnp.cumsum(x)
+
+    report = jaxsafe.check(f, jnp.ones(50_000))
+    """,
 )

@@ -105,4 +105,18 @@ RULE = Rule(
     "What could not be examined may hide any fault.",
     find,
     prevents_compiling=True,
+    summary="Something could not be examined.",
+    failing="""
+    def f(x):  # it has no reverse-mode gradient
+        step = lambda s: (s[0] + 1, jnp.cos(s[1]))
+        return jax.lax.while_loop(lambda s: s[0] < 5, step, (0, x))[1]
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
+    fixed="""
+    def f(x):
+        return jax.lax.fori_loop(0, 5, lambda _, x: jnp.cos(x), x)
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
 )

@@ -130,4 +130,19 @@ RULE = Rule(
     "XLA compiles every copy, and again in the gradient, so compile time grows with the steps.",
     find,
     is_about_source=True,
+    summary="A long Python loop is copied into the program.",
+    failing="""
+    def f(x):
+        for _ in range(100):
+            x = jnp.cos(x)
+        return x
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
+    fixed="""
+    def f(x):
+        return jax.lax.fori_loop(0, 100, lambda _, x: jnp.cos(x), x)
+
+    report = jaxsafe.check(f, jnp.ones(64))
+    """,
 )

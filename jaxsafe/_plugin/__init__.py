@@ -1,0 +1,1 @@
+"""The parts of `pytest --jaxsafe`. Its hooks are in `jaxsafe.pytest_plugin`."""

@@ -1,0 +1,31 @@
+"""The module that `to_nnx` returns. Only this file imports Flax."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+from flax import nnx
+
+
+class NNXLayer(nnx.Module):
+    def __init__(self, layer: eqx.Module):
+        leaves, structure = jax.tree.flatten_with_path(layer)
+        named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+        arrays = {name: x for name, x in named.items() if eqx.is_array(x)}
+        is_trained = eqx.is_inexact_array
+        self.params = nnx.data({name: nnx.Param(x) for name, x in arrays.items() if is_trained(x)})
+        self.buffers = nnx.data(
+            {n: nnx.Variable(x) for n, x in arrays.items() if not is_trained(x)}
+        )
+        others = tuple((name, None if name in arrays else x) for name, x in named.items())
+        self._static = nnx.static((structure, others))
+
+    @property
+    def layer(self) -> Any:
+        structure, others = self._static
+        variables = self.params | self.buffers
+        leaves = (variables[name][...] if name in variables else x for name, x in others)
+        return jax.tree.unflatten(structure, leaves)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.layer(*args, **kwargs)
