@@ -14,7 +14,7 @@ def to_nnx(layer: Any) -> Any:
 
     norm = jaxsafe.nn.to_nnx(jaxsafe.nn.LayerNorm(4))
     grads = nnx.grad(lambda norm: norm(jnp.arange(4.0))[0])(norm)
-    assert len(jax.tree.leaves(grads)) == 2
+    assert grads["params"]["weight"].shape == (4,)
     ```
 
     Args:
