@@ -27,3 +27,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _no_rule_outlives_its_test(monkeypatch):
     monkeypatch.setattr("jaxsafe.checker.rules._registered", {})
+
+
+@pytest.fixture
+def eager():
+    """Eager code that mixes in Python numbers is what the guard is for; JAX's own forbids it."""
+    with jax.transfer_guard("allow"):
+        yield

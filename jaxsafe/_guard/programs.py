@@ -20,6 +20,7 @@ from ..checker.options import Options
 from ..checker.rule import Fault
 from ..checker.rules import unchecked
 from ..checker.rules.buffer_copy import SmallUpdate, small_updates
+from .elements import role_of
 from .signatures import codes_of, name_of
 from .weak import WeakIdentityMap
 
@@ -69,6 +70,8 @@ class Jitted:
     is_librarys: bool
     is_step: bool = False
     """Whether a call of it is a step, as opposed to one eager operation."""
+    role: str = ""
+    """If it is one eager operation, whether that reads, writes or views its first argument."""
     signatures: int = 0
     """At least this many of its entries on the fast path are of programs that were examined."""
     latest: Examined | None = None
@@ -159,6 +162,8 @@ class Programs:
         is_new, examined.has_run = not examined.has_run, True
         if function:
             function.is_step = _is_step(function, launch, program)
+            if is_new and function.is_jaxs_own:
+                function.role = role_of(program.jaxpr) or function.role
             if not launch.is_transformed:
                 function.signatures += is_new or launch.compile_seconds is not None
                 function.has_several |= function.latest not in (None, examined)

@@ -27,9 +27,9 @@ from ..checker.rules import (
 from ..checker.rules.recompile import Cause
 from ..report import Finding, Phase, Report
 from ..report.units import counted
-from .elements import Elements
+from .elements import Elements, Visited, role_of
 from .profile.profile import Profile
-from .programs import Programs
+from .programs import Programs, Ran
 from .recompiles import Recompile, Recompiles
 
 Mode = Literal["error", "warn", "record", "profile"]
@@ -115,6 +115,7 @@ class Session:
 
     def on_launch(self, launch: Launch) -> None:
         ran = self.programs.after(launch)
+        self._follow_elements(launch, ran)
         if self.profile and self.profile.launched(launch, ran) and self._is_profile:
             self._elements.restart()  # an element for each step, as in `rates[step]`, is no loop
         # A gate takes a new program for a compilation, so that its verdict does not depend on
@@ -153,12 +154,28 @@ class Session:
         elif not (request.is_explicit or is_frameworks_own(stack)):
             self.recorder.record(host_sync.eager_read(request.spelling, stack))
 
-    def on_element(
-        self, visit: Callable[[Elements], tuple[Fault, int] | None], stack: Stack
+    def on_index(
+        self, array: Any, index: Any, result: Any, is_write: bool, stack: Stack | None
     ) -> None:
-        if is_frameworks_own(stack) or (found := visit(self._elements)) is None:
+        if stack and is_frameworks_own(stack):
+            stack = None
+        self._record_elements(self._elements.index(array, index, result, is_write, stack))
+
+    def _follow_elements(self, launch: Launch, ran: Ran) -> None:
+        function = ran.function
+        if launch.is_precompiled or (function and function.is_step):
+            self._elements.step(launch)
+        elif not launch.is_transformed and not (stack := live_stack()).is_in_hooked_indexing:
+            # A program that `grad` or `vmap` derived belongs to no function.
+            role = function.role if function else role_of(ran.program.jaxpr) if ran.program else ""
+            name = function.name if function else "derived"
+            found = self._elements.operation(launch, role, name, stack)
+            self._record_elements(None if found and is_frameworks_own(stack) else found)
+
+    def _record_elements(self, found: Visited | None) -> None:
+        if found is None:
             return
-        fault, visited = found
+        fault, visited, stack = found.fault, found.elements, found.fault.where
         if self._is_profile:
             is_minor = visited < self._thresholds.profiled_elements or acting_library(stack)
             cost = fault.count * costs.EAGER_OPERATION

@@ -13,7 +13,6 @@ from .._internals.stacks import Stack, call_path, live_stack
 from ..checker.collector import Group
 from ..checker.enforce import enforce
 from ..checker.rules import unchecked
-from .elements import holds_numbers, is_one_element
 from .session import SUBJECT, Session
 
 _entered: contextvars.ContextVar[tuple[Session, ...]] = contextvars.ContextVar(
@@ -70,8 +69,7 @@ def _deliver(activity: str, handle: Callable[[Session], object]) -> None:
 def _users_stack() -> Stack | None:
     """The stack, if the indexing that a hook has seen was not asked for by JAX."""
     path = call_path()
-    request = request_at(path)
-    return path.stack if request and not request.is_jaxs_own else None
+    return path.stack if request_at(path) and not path.stack.is_in_algorithm else None
 
 
 class _Watcher:
@@ -104,31 +102,30 @@ class _Watcher:
         __tracebackhide__ = True
 
         def handle(session: Session) -> None:
-            is_element = is_one_element(index, result, is_write) and holds_numbers(array)
-            if is_element and (stack := _users_stack()):
-                session.on_element(lambda seen: seen.index(array, index, is_write, stack), stack)
+            session.on_index(array, index, result, is_write, _users_stack())
 
         if not tracing.is_staging():
             _deliver("watching indexing", handle)
 
     def on_iterate(self, array: Any, elements: Iterator[Any]) -> Iterator[Any]:
         stacks: list[Stack | None] = []
-
-        def handle(_: Session) -> None:
-            if holds_numbers(array) and array.size == len(array):
-                stacks.append(_users_stack())
-
         if not tracing.is_staging():
-            _deliver("watching iteration", handle)
-        return _counted(elements, array.shape, stacks[0]) if stacks and stacks[0] else elements
+            _deliver("watching iteration", lambda _: stacks.append(_users_stack()))
+        return _followed(array, elements, stacks[0]) if stacks else elements
 
 
-def _counted(elements: Iterator[Any], shape: tuple[int, ...], stack: Stack) -> Iterator[Any]:
+def _next_element(elements: Iterator[Any]) -> Any:
+    """Its frame marks the operations with which JAX slices, so that they are not counted twice."""
+    return next(elements, None)
+
+
+def _followed(array: Any, elements: Iterator[Any], stack: Stack | None) -> Iterator[Any]:
     __tracebackhide__ = True
-    for i, element in enumerate(elements):
-        visit = lambda seen: seen.iterate(shape, i, stack)  # noqa: B023
-        _deliver("watching iteration", lambda session: session.on_element(visit, stack))  # noqa: B023
+    i = 0
+    while (element := _next_element(elements)) is not None:
+        _deliver("watching iteration", lambda s: s.on_index(array, i, element, False, stack))  # noqa: B023
         yield element
+        i += 1
 
 
 events.watcher = _Watcher()

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.extend.core
+import numpy as np
 from jax._src import core
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
@@ -13,7 +14,7 @@ from jax._src.state import discharge
 from jax.extend import linear_util
 from jax.interpreters import batching, mlir
 
-from .jaxprs import Equation, Jaxpr, constants_as_inputs, evaluate
+from .jaxprs import Jaxpr, constants_as_inputs, evaluate
 from .meshes import as_traced
 
 
@@ -105,21 +106,17 @@ class Enclosure:
         params = self.primitive.get_bind_params({"call_jaxpr": flat})
         return list(self.primitive.bind(*jaxpr.consts, *inputs, **params))
 
-    def around(self, jaxpr: Jaxpr) -> Jaxpr:
-        """A jaxpr of the same kind and type whose one equation is this call. Nothing is traced,
-        so it also serves where the types are those of a `shard_map`'s body."""
-        is_closed = isinstance(jaxpr, jax.extend.core.ClosedJaxpr)
-        inner = jaxpr.jaxpr if is_closed else jaxpr
-        inputs = [*inner.constvars, *inner.invars]
-        flat = jax.extend.core.ClosedJaxpr(pe.convert_constvars_jaxpr(inner), ())
-        outputs = [jax.extend.core.Var(atom.aval) for atom in inner.outvars]
-        first: Equation = inner.eqns[0]
-        call = first.replace(
-            invars=inputs,
-            outvars=outputs,
-            primitive=self.primitive,
-            params={"call_jaxpr": flat},
-            effects=inner.effects,
-        )
-        outer = inner.replace(eqns=[call], outvars=outputs)
-        return jax.extend.core.ClosedJaxpr(outer, jaxpr.consts) if is_closed else outer
+
+# Zero, which JAX takes to depend on its operand. It costs nothing at run time.
+_zero_after = jax.extend.core.Primitive("jaxsafe_zero_after")
+_ZERO = jax.core.ShapedArray((), "float32")
+_zero_after.def_abstract_eval(lambda *_: _ZERO)
+_zero_after.def_impl(lambda *_: jax.numpy.float32(0))
+mlir.register_lowering(_zero_after, lambda *_: [mlir.ir_constant(np.float32(0))])
+batching.primitive_batchers[_zero_after] = lambda args, _: (_zero_after.bind(*args), None)
+ad.primitive_jvps[_zero_after] = lambda primals, _: (_zero_after.bind(*primals), ad.Zero(_ZERO))
+
+
+def zero_after(*operands: Any) -> Any:
+    """A float32 zero that is computed no sooner than its operands are known."""
+    return _zero_after.bind(*operands)

@@ -18,8 +18,19 @@ import numpy as np
 from jax._src import dispatch as jax_dispatch
 from jax._src import util, xla_bridge
 
-from . import dispatch, eager, error_checks, events, names, patches, probes, replay, tracing
-from .jaxprs import Equation, Jaxpr, is_understood, jaxprs_in, opened
+from . import (
+    absent_device,
+    dispatch,
+    eager,
+    error_checks,
+    events,
+    names,
+    patches,
+    probes,
+    replay,
+    tracing,
+)
+from .jaxprs import Equation, Jaxpr, is_understood, jaxprs_in, jit, opened
 from .lowering import lower
 from .quiet import in_fresh_thread
 from .requests import request_at
@@ -102,8 +113,13 @@ def _indexing() -> bool:
     accesses = names.READ_PRIMITIVES | names.WRITE_PRIMITIVES | {"get"}
     found = [(n, s) for n, s in _stacks(_traced(probes.indexing, _VECTOR, _INDEX)) if n in accesses]
     inside = [s for name, s in _stacks(_traced(probes.algorithm, _VECTOR)) if name in accesses]
+    batched = _stacks(_traced(jax.vmap(probes.first), jax.ShapeDtypeStruct((2, 2), "float32")))
+    functions = " ".join(frame.code.co_qualname for frame in batched[0][1].jax_frames)
     return (
-        {"slice", "dynamic_slice", "scatter", "get", "split"} <= {name for name, _ in found}
+        names.BATCH_TRACE in functions
+        and names.BATCHING_RULE in functions
+        and found[0][1].is_in_hooked_indexing
+        and {"slice", "dynamic_slice", "scatter", "get", "split"} <= {name for name, _ in found}
         and all(stack.is_indexing for _, stack in found)
         and found[-1][1].is_in_jnp_split
         and {stack.is_indexing for stack in inside} == {False}
@@ -129,15 +145,30 @@ def _derivative_rules() -> bool:
 
 @_canary("callbacks, and what else a primitive is lowered to", CHECKING, WATCHING, REPAIRING)
 def _lowering() -> bool:
-    jaxpr = _traced(probes.lowering, _SCALAR)
+    mesh = jax.sharding.AbstractMesh((2,), ("i",), (jax.sharding.AxisType.Auto,))  # no devices
+    matrix = jax.ShapeDtypeStruct((2, 2), "float32", sharding=jax.NamedSharding(mesh, jax.P()))
+    jaxpr = _traced(probes.lowering, matrix)
     lowering = lower(jaxpr, "cuda")
-    expanded, unlowerable = map(lowering.outcome, jaxpr.eqns)
-    (callback,) = (outcome.name for outcome in lowering.faults() if outcome.calls_host)
+    expanded, unlowerable, *_, factorised = map(lowering.outcome, jaxpr.eqns)
+    (callback,) = {outcome.name for outcome in lowering.faults() if outcome.calls_host}
     return (
         callback in names.CALLBACK_PRIMITIVES
+        and lowering.error is None
         and bool(expanded and expanded.expansions and unlowerable and unlowerable.error)
+        and bool(factorised and factorised.uses_host_lapack)
         and replay.is_expanded(jaxpr.eqns[0])
     )
+
+
+@_canary("which platform a function asks for", CHECKING)
+def _platform() -> bool:
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    with absent_device.answering(absent_device.Answers("tpu")):
+        is_answered = probes.backend() == "tpu"
+    with absent_device.answering(absent_device.Answers("cuda")):
+        has_card = cudnn.check_cudnn_version() > 0 and cudnn.check_compute_capability("9.0")
+    return is_answered and has_card
 
 
 @_canary("a trace as it grows, or where it fails", CHECKING)
@@ -220,14 +251,13 @@ def _eager_indexing() -> bool:
     action = lambda: jax.make_jaxpr(lambda tracer: probes.eager_indexing(x, tracer))(x)
     with _recording() as recorder:
         indexed, iterated = (recorder.during(action, name) for name in ("on_index", "on_iterate"))
-    requests = [request_at(event[-1]) for event in indexed + iterated]
-    is_users = all(request and not request.is_jaxs_own for request in requests)
+    is_users = not any(event[-1].stack.is_in_algorithm for event in indexed + iterated)
     return {event[3] for event in indexed} == {False, True} and len(iterated) == 2 and is_users
 
 
 @_canary("compilations and compiled calls", WATCHING)
 def _dispatch() -> bool:
-    x, fn = jax.device_put(np.int32(1)), jax.jit(lambda x, _: x, static_argnums=1, inline=True)
+    x, fn = jax.device_put(np.int32(1)), jit(lambda x, _: x, static_argnums=1, inline=True)
     with _recording() as recorder:
         launches = lambda action: [event[0] for event in recorder.during(action, "on_launch")]
         (slow,), (fast,) = launches(lambda: fn(x, 0)), launches(lambda: fn(x, 0))

@@ -66,7 +66,11 @@ def is_check(eqn: Equation) -> bool:
     if eqn.primitive.name != "cond":
         return False
     codes = filter(None, map(_callback_code, opened(eqn.params["branches"][-1])[0].eqns))
-    return any(code is _learnt().raises for code in codes)
+    if any(code is _learnt().raises for code in codes):
+        return True
+    # With EQX_ON_ERROR set to nan or breakpoint, the other branch does something else.
+    passing = opened(eqn.params["branches"][0])[0]
+    return not passing.eqns and passing.debug_info.func_filename == _learnt().file
 
 
 def is_check_wrapper(eqn: Equation) -> bool:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import api
 from jax._src.interpreters import partial_eval
+from jax._src.state import types
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -14,6 +16,9 @@ from . import names
 # JAX 0.11 merged the closed and the open jaxpr into one class, so neither is named here.
 Jaxpr = Any
 Equation = Any
+
+# With EQX_ON_ERROR=breakpoint, Equinox replaces `jax.jit` by a function that can only be called.
+jit = api.jit
 
 KERNELS = frozenset({"pallas_call", "mpmd_map"})
 """The primitives whose jaxpr is one device kernel, in which loops and scalars are at home."""
@@ -87,3 +92,13 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants), len(carry)
+
+
+def written_references(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """The references, among a closed jaxpr's constants and inputs, that it writes to."""
+    inner, constants = opened(jaxpr)
+    written = {
+        e.input for e in inner.effects if isinstance(e, types.WriteEffect | types.AccumEffect)
+    }
+    values = zip([*inner.constvars, *inner.invars], [*constants, *inputs])
+    return [value for var, value in values if var in written]

@@ -13,12 +13,13 @@ import jax
 from jax._src import core
 from jax._src.interpreters import mlir as private_mlir
 from jax._src.state import discharge
-from jax.extend.core import ClosedJaxpr, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun, primitives
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from . import patches, tracing
-from .jaxprs import Equation, Jaxpr, constants_as_inputs, evaluate, is_understood
+from . import names, patches, tracing
+from .absent_device import abstract_gpu
+from .jaxprs import KERNELS, Equation, Jaxpr, constants_as_inputs, evaluate, is_understood, jit
 
 
 @dataclasses.dataclass
@@ -28,11 +29,12 @@ class Outcome:
     name: str
     expansions: list[Jaxpr] = dataclasses.field(default_factory=list)
     calls_host: bool = False
+    uses_host_lapack: bool = False
     error: Exception | None = None
 
 
 class Lowering:
-    """The outcomes of lowering one jaxpr. Only expansions, callbacks and errors are kept."""
+    """The outcomes of lowering one jaxpr. Only those that a rule may need are kept."""
 
     def __init__(self) -> None:
         self.error: Exception | None = None
@@ -40,6 +42,7 @@ class Lowering:
         self._outcomes: dict[Any, dict[Hashable, Outcome]] = {}
         self._open: list[Outcome] = []
         self._callbacks_claimed = 0
+        self._is_nested = tracing.is_staging()
         self._outer_axes = set(core.get_axis_env().axis_sizes)
 
     def outcome(self, eqn: Equation) -> Outcome | None:
@@ -99,6 +102,22 @@ def _record_expansions(original: Callable[..., Any]) -> Callable[..., Any]:
     return jaxpr_subcomp
 
 
+@patches.wrap("jax._src.interpreters.mlir", "custom_call")
+def _record_targets(original: Callable[..., Any]) -> Callable[..., Any]:
+    def custom_call(call_target_name: str, *args: Any, **kwargs: Any) -> Any:
+        if (lowering := _recording.get()) and names.HOST_LAPACK in call_target_name:
+            lowering._open[-1].uses_host_lapack = True
+        return original(call_target_name, *args, **kwargs)
+
+    return custom_call
+
+
+@patches.wrap("jax._src.dispatch", "jaxpr_has_prim_requiring_devices")
+def _need_no_devices(original: Callable[..., bool]) -> Callable[..., bool]:
+    """`custom_partitioning` needs real devices only to be partitioned, which is left out here."""
+    return lambda jaxpr: not _recording.get() and original(jaxpr)
+
+
 def _placeholders(context: Any) -> Sequence[Any]:
     if context.tokens_out is None:
         context.set_tokens_out(context.tokens_in)
@@ -117,7 +136,15 @@ def _record_outcomes(original: Callable[..., Any]) -> Callable[..., Any]:
         context, outcome = args[4], Outcome(primitive.name)
         lowering._open.append(outcome)
         try:
-            results = original(primitive, *args, **params)
+            if primitive.name == "custom_partitioning":
+                # XLA partitions it by calling back as it compiles. What it computes is `call`.
+                whole = mlir.lower_fun(jaxpr_as_fun(params["call"]))
+                results = whole(context, *args[5:])
+            elif primitive.name in KERNELS:
+                with abstract_gpu(context.module_context.platforms[0]):
+                    results = original(primitive, *args, **params)
+            else:
+                results = original(primitive, *args, **params)
         except _NeedsBackend:
             outcome.calls_host, results = True, _placeholders(context)
         except Exception as error:
@@ -125,14 +152,15 @@ def _record_outcomes(original: Callable[..., Any]) -> Callable[..., Any]:
             # A collective over the axis of an enclosing vmap or shard_map is that one's to lower.
             axes = {effect.name for effect in args[1] if isinstance(effect, core.NamedAxisEffect)}
             # Likewise a checkify.check, which an enclosing checkify replaces.
-            if axes.isdisjoint(lowering._outer_axes) and primitive.name != "check":
+            is_checkified = lowering._is_nested and primitive.name == "check"
+            if axes.isdisjoint(lowering._outer_axes) and not is_checkified:
                 outcome.error = error.with_traceback(None)
         finally:
             lowering._open.pop()
         callbacks = len(context.module_context.host_callbacks)
         if callbacks > lowering._callbacks_claimed:
             outcome.calls_host, lowering._callbacks_claimed = True, callbacks
-        if outcome.expansions or outcome.calls_host or outcome.error:
+        if outcome.expansions or outcome.calls_host or outcome.error or outcome.uses_host_lapack:
             lowering._outcomes.setdefault(primitive, {})[_key(context.avals_in, params)] = outcome
         return results
 
@@ -170,12 +198,18 @@ def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
         # One equation that holds the jaxpr: `bind` would trace it all over again on JAX 0.10.
         return core.trace_ctx.trace.default_process_primitive(_call, inputs, {"call_jaxpr": flat})
 
-    hooks = _notice_callbacks, _record_expansions, _record_outcomes
+    hooks = (
+        _notice_callbacks,
+        _record_expansions,
+        _record_outcomes,
+        _record_targets,
+        _need_no_devices,
+    )
     with patches.applied(*hooks), tracing.inspecting(tracing.LOWERING):
         token = _recording.set(lowering)
         try:
             avals = [aval for aval in flat.in_avals if not _is_shard(aval)]
-            jax.jit(program).trace(*avals).lower(lowering_platforms=(platform,))
+            jit(program).trace(*avals).lower(lowering_platforms=(platform,))
         except _Finished:
             pass
         except Exception as error:
@@ -188,9 +222,22 @@ def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
 def stablehlo_for_cuda(jaxpr: Jaxpr) -> tuple[str, int]:
     """A closed jaxpr as StableHLO with whole stacks, and the number of devices that it is for."""
     flat = ClosedJaxpr(constants_as_inputs(jaxpr), ())
-    program = jax.jit(lambda *inputs: evaluate(flat, (), inputs), keep_unused=True)
+    program = jit(lambda *inputs: evaluate(flat, (), inputs), keep_unused=True)
     with patches.applied(_notice_callbacks), tracing.inspecting(tracing.PREVIEWING):
         lowered = program.trace(*flat.in_avals).lower(lowering_platforms=("cuda",))
     module: Any = lowered.compiler_ir()
     devices = module.operation.attributes["mhlo.num_partitions"].value
     return lowered.as_text(debug_info=True), devices
+
+
+def constants_are_arguments() -> bool:
+    """Whether JAX passes a captured array to the program, as it does from 0.12, or writes it in."""
+    return jax.config.values.get("jax_use_simplified_jaxpr_constants", True)
+
+
+def is_offloaded(eqn: Equation) -> bool:
+    """Whether the program asks for an equation, or for its result, to be on the host."""
+    where = eqn.params.get("compute_type") or getattr(eqn.ctx, "compute_type", None)
+    places = eqn.params.get("devices", ()) if eqn.primitive.name == "device_put" else ()
+    is_host = lambda p: p is jax.memory.Space.Host or getattr(p, "memory_kind", "") == "pinned_host"
+    return where == "device_host" or any(map(is_host, places))

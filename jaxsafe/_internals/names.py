@@ -25,10 +25,18 @@ WRITE_PRIMITIVES |= {"scatter-min", "scatter-max"}
 VMAP = "vmap"
 TRANSPOSE = "transpose"
 
+# The frames of an operation under `vmap`, and of one whose operand is batched.
+BATCH_TRACE = "BatchTrace."
+BATCHING_RULE = "_batch"
+
+# In the name of a foreign function that JAX runs in the host's LAPACK.
+HOST_LAPACK = "hybrid_"
+
 # The frames that tell indexing from an algorithm of JAX's that uses indexing.
 INDEXING_FILES = {"indexing.py", "slicing.py", "scatter.py"}
 REFERENCE_FOLDER = "state"
 SPLITTING_FUNCTIONS = {"unstack", "split", "array_split", "_split"}
+HOOKED_INDEXING = {"rewriting_take", "_scatter_update", "_next_element", "__iter__"}
 JNP_SPLIT = "_split"
 ARRAY_METHODS_FILE = "array_methods.py"
 ALGORITHMS = {"numpy", "scipy", "nn", "random", "control_flow", "sparse", "image"}

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax._src import api
+from jax._src.lax import linalg
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -52,7 +54,7 @@ def failing_rule(x: Any) -> Any:
 def control_flow(x: Any) -> Any:
     x = lax.while_loop(lambda x: lax.lt(x, x), lambda x: x, x)
     x = lax.scan(lambda x, _: (lax.neg(x), None), x, length=2)[0]
-    return lax.cond(lax.lt(x, x), jax.checkpoint(lambda x: x), jax.jit(with_jvp), with_vjp(x))
+    return lax.cond(lax.lt(x, x), jax.checkpoint(lambda x: x), api.jit(with_jvp), with_vjp(x))
 
 
 unlowerable, expanded = Primitive("jaxsafe_unlowerable"), Primitive("jaxsafe_expanded")
@@ -64,7 +66,16 @@ mlir.register_lowering(
 
 
 def lowering(x: Any) -> Any:
-    return unlowerable.bind(expanded.bind(x))
+    x = jax.pure_callback(abs, x, unlowerable.bind(expanded.bind(x)))
+    return linalg.geqp3_p.bind(x, np.zeros(2, "int32"), use_magma=False)
+
+
+def backend() -> str:
+    return jax.default_backend()
+
+
+def first(x: Any) -> Any:
+    return x[0]
 
 
 def error_if(x: Any) -> Any:

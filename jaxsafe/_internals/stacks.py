@@ -119,6 +119,16 @@ class Stack:
         return "indexing" in roles and "algorithm" not in roles
 
     @property
+    def is_in_algorithm(self) -> bool:
+        """Whether the first frame asked for a function of JAX's that does more than indexing."""
+        return any(_indexing_role(f.file, f.code.co_name) == "algorithm" for f in self.jax_frames)
+
+    @property
+    def is_in_hooked_indexing(self) -> bool:
+        """Whether this is inside `x[i]`, `x.at[i]` or a step of iteration."""
+        return any(frame.code.co_name in names.HOOKED_INDEXING for frame in self.jax_frames)
+
+    @property
     def is_in_jnp_split(self) -> bool:
         return self._is_in(names.JNP_SPLIT)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, core, pjit, source_info_util
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import batching, partial_eval
 
 from . import names, patches
 from .stacks import Traceback, note_replay, true_traceback
@@ -31,8 +31,8 @@ CHECKING, LOWERING, PREVIEWING = "checking", "lowering", "previewing"
 # and what it lowers must never run. JAX has a context for giving `jit` another dispatch cache, and
 # that context is in the key of all its caches. A new context would invalidate the user's entries.
 _dispatch_cache = config.jax_jit_cpp_cache_obj
-_CACHES = {why: pjit.make_jit_cpp_cache(256) for why in (CHECKING, LOWERING, PREVIEWING)}
-_PURPOSES = {id(cache): why for why, cache in _CACHES.items()}
+_caches: dict[tuple[str, str], Any] = {}
+_purposes: dict[int, str] = {}
 
 _observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar(
     "jaxsafe_observer", default=None
@@ -42,7 +42,7 @@ _locating = contextvars.ContextVar("jaxsafe_locating", default=False)
 
 def purpose() -> str | None:
     """What jaxsafe is inspecting a program for in this thread, if it is."""
-    return _PURPOSES.get(id(_dispatch_cache.value))
+    return _purposes.get(id(_dispatch_cache.value))
 
 
 @patches.wrap("jax._src.source_info_util", "current")
@@ -79,13 +79,20 @@ def _observe_bindings(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def inspecting(why: str, observer: Observer | None = None) -> Iterator[None]:
-    """Trace with true stacks, in caches of their own, showing `observer` each primitive."""
+def inspecting(why: str, observer: Observer | None = None, as_if_on: str = "") -> Iterator[None]:
+    """Trace with true stacks, in caches of their own, showing `observer` each primitive.
+
+    Code that was told it is on some platform, `as_if_on`, is cached apart from the rest.
+    """
+    cache = _caches.get((why, as_if_on)) or _caches.setdefault(
+        (why, as_if_on), pjit.make_jit_cpp_cache(256)
+    )
+    _purposes[id(cache)] = why
     token = _observer.set(observer)
     try:
         with (
             patches.applied(repair_stacks, _locate_failures, _observe_bindings),
-            _dispatch_cache(_CACHES[why]),
+            _dispatch_cache(cache),
             # Libraries such as diffrax make small arrays eagerly while they are traced or lowered.
             jax.transfer_guard("allow"),
             jax.disable_jit(False),
@@ -114,6 +121,18 @@ def is_staging() -> bool:
     while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+def concrete(value: Any) -> Any:
+    """The array that an eager `grad` or `vmap` computes with, in the place of its tracer."""
+    while isinstance(value, jax.core.Tracer):
+        inner = (
+            value.val if isinstance(value, batching.BatchTracer) else getattr(value, "primal", None)
+        )
+        if not isinstance(inner, jax.Array):
+            break
+        value = inner
+    return value
 
 
 def is_transposing() -> bool:

@@ -16,7 +16,7 @@ from .._internals import gpu_compiler, hlo
 from ..report.preview import PreviewError
 from .cards import Card
 
-_INSTALL = 'Install it with: pip install --upgrade "jaxsafe[cuda13]". It needs Linux, and no GPU.'
+_INSTALL = 'Install it with: pip install --upgrade "jax[cuda13]". It needs Linux, and no GPU.'
 
 
 class Compiled(NamedTuple):

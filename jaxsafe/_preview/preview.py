@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from .._internals.absent_device import Answers
 from .._internals.jaxprs import Jaxpr
 from .._internals.lowering import stablehlo_for_cuda
 from .._program.locate import fallback_place
@@ -23,7 +24,7 @@ def _traced(
     fn: Callable[..., Any], args: tuple[Any, ...], wrt: Wrt, options: Options
 ) -> list[Jaxpr]:
     collector = Collector(options, fallback_place(fn))
-    passes = limited_passes(fn, args, {}, wrt, collector)
+    passes = limited_passes(fn, args, {}, wrt, collector, Answers("cuda"))
     try:
         forward = passes.forward.jaxpr
         if not passes.is_differentiable:

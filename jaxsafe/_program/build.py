@@ -1,6 +1,6 @@
 """Turn a jaxpr and its lowering into a `Program`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from .._internals.stacks import read_stack
 from . import control_flow
 from .control_flow import Body
 from .ir import Block, Op, Program, Value
+
+_OPERATIONS_LISTED_IN_FULL = 20_000
 
 
 def build(jaxpr: Jaxpr, platform: str) -> Program:
@@ -33,6 +35,8 @@ class _Builder:
         self.lowering = lowering
         self.placed: set[int] = set()
         self._captured: dict[int, Value] = {}
+        self._expanded: set[Hashable] = set()
+        self._discarded: set[int] = set()
         self._relevance: dict[int, bool] = {}
 
     def block(self, closed: Jaxpr, given: dict[int, Value], parent: Op | None) -> Block:
@@ -86,8 +90,23 @@ class _Builder:
 
     def _bodies(self, op: Op) -> Sequence[Body]:
         if jaxprs.is_understood(op.name):
+            if self._is_repeat(op):
+                return []
             return self._reachable(op, control_flow.bodies(op.eqn))
         return [Body(jaxpr, {}, {}) for jaxpr in self._hidden_in(op.eqn, op.outcome)]
+
+    def _is_repeat(self, op: Op) -> bool:
+        """Whether a long program has had this equation's bodies listed already, in this setting.
+
+        Functions that each call the next twice would otherwise take exponential time.
+        """
+        if len(self.program.ops) < _OPERATIONS_LISTED_IN_FULL or op.parent is None:
+            return False
+        *_, outermost = op.lineage()
+        key = id(op.eqn), outermost, tuple(op.scopes), *(value.number() for value in op.inputs)
+        is_repeat = key in self._expanded
+        self._expanded.add(key)
+        return is_repeat
 
     def _hidden_in(self, eqn: Equation, outcome: Outcome | None) -> list[Jaxpr]:
         """What an unknown primitive runs: what it was lowered to, or else the jaxprs it holds."""
@@ -107,7 +126,7 @@ class _Builder:
 
     def _is_relevant_equation(self, eqn: Equation) -> bool:
         outcome = self.lowering.outcome(eqn)
-        if outcome and (outcome.calls_host or outcome.error):
+        if outcome and (outcome.calls_host or outcome.error or outcome.uses_host_lapack):
             return True
         nested = [*jaxprs.jaxprs_in(eqn.params), *(outcome.expansions if outcome else ())]
         is_not_from_jax = bool(read_stack([eqn.source_info.traceback]).frames)
@@ -129,6 +148,9 @@ class _Builder:
 
     def _discard_callbacks(self, never_run: Jaxpr) -> None:
         """Code that never runs calls nothing, though it must still be lowered."""
+        if id(never_run) in self._discarded:
+            return
+        self._discarded.add(id(never_run))
         for eqn in jaxprs.opened(never_run)[0].eqns:
             outcome = self.lowering.outcome(eqn)
             if outcome and outcome.calls_host:

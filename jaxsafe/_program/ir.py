@@ -6,12 +6,25 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._internals import names, tracing
 from .._internals.jaxprs import Equation
 from .._internals.lowering import Outcome
 from .._internals.stacks import Stack, read_stack
+
+_SYMBOLIC_LENGTH = 1024
+
+
+def definite(length: Any) -> int:
+    """The length of an axis. A symbolic one, as `jax.export` has, is taken to be middling."""
+    return _SYMBOLIC_LENGTH if jax.export.is_symbolic_dim(length) else length
+
+
+def shape_of(aval: Any) -> tuple[int, ...]:
+    shape = getattr(aval, "shape", ())
+    return shape if all(type(n) is int for n in shape) else tuple(map(definite, shape))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -31,11 +44,23 @@ class Value:
         """Its value, if it is one number that is known while tracing."""
         if self.producer and self.producer.name in ("convert_element_type", "broadcast_in_dim"):
             is_scalar = math.prod(self.producer.shapes[0]) == self.producer.size == 1
-            return self.producer.inputs[0].number() if is_scalar else None
+            number = self.producer.inputs[0].number() if is_scalar else None
+            return None if number is None else _cast(number, self.type.dtype)
         if hasattr(self.constant, "devices") or self.constant is None:
             return None
         host = np.asarray(self.constant)
         return host.item() if host.size == 1 and host.dtype.kind in "biuf" else None
+
+
+def _cast(number: int | float, dtype: Any) -> int | float | None:
+    """`None` where the result depends on the device, as for an infinity made an integer."""
+    if jax.dtypes.issubdtype(dtype, np.integer):
+        limits = jax.numpy.iinfo(dtype)
+        return int(number) if limits.min <= number <= limits.max else None
+    if dtype != np.bool_ and not jax.dtypes.issubdtype(dtype, np.floating):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(number).astype(dtype).item()
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,12 +96,12 @@ class Op:
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shapes of the operands."""
-        return [getattr(v.aval, "shape", ()) for v in self.eqn.invars]
+        return [shape_of(atom.aval) for atom in self.eqn.invars]
 
     @property
     def size(self) -> int:
         """The number of elements in the largest result."""
-        return max((getattr(v.aval, "size", 0) for v in self.eqn.outvars), default=0)
+        return max((math.prod(shape_of(var.aval)) for var in self.eqn.outvars), default=0)
 
     def lineage(self) -> Iterator["Op"]:
         """This operation, then each one that holds it."""

@@ -4,11 +4,12 @@ import math
 
 from .._internals import names
 from .control_flow import While
-from .ir import Op, Value
+from .ir import Op, Value, definite
 
 # For each comparison: the direction in which a counter on its left must move, and whether the
 # bound itself is visited.
 _COMPARISONS = {"lt": (1, False), "le": (1, True), "gt": (-1, False), "ge": (-1, True)}
+_STEPS_THAT_XLA_TRIES = 128
 
 
 def _uncast(value: Value) -> Value:
@@ -30,7 +31,21 @@ def _stride(before: Value, after: Value) -> int | float | None:
 def trip_count(loop: Op) -> int | None:
     """The steps of a `scan`, or of a `while` that counts from one constant to another."""
     if loop.name == "scan":
-        return loop.params["length"]
+        return definite(loop.params["length"])
+    counting = _counting(loop)
+    return counting[0] if counting else None
+
+
+def xla_knows_trip_count(loop: Op) -> bool:
+    """XLA recognises a `while` that counts up, and runs any other's counter for a few steps."""
+    counting = _counting(loop)
+    return counting is not None and (counting[1] > 0 or counting[0] <= _STEPS_THAT_XLA_TRIES)
+
+
+def _counting(loop: Op) -> tuple[int, int] | None:
+    """The steps of a `while` that counts between constants, and its stride."""
+    if not loop.bodies:
+        return None
     test, body = loop.bodies
     comparison = test.outputs[0].producer
     if comparison is None or comparison.name not in _COMPARISONS:
@@ -50,7 +65,7 @@ def trip_count(loop: Op) -> int | None:
         return None
     if stride * direction <= 0:
         return None
-    return max(math.ceil((stop + direction * inclusive - start) / stride), 0)
+    return max(math.ceil((stop + direction * inclusive - start) / stride), 0), stride
 
 
 def is_loop(op: Op) -> bool:

@@ -1,8 +1,10 @@
 """`check` and `assert_safe`."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._internals.absent_device import Answers
 from .._internals.tracing import locating_failures
 from .._program.locate import Place, fallback_place
 from .._program.passes import Passes, Wrt, name_of
@@ -13,6 +15,8 @@ from .options import Options
 from .passes import Stopped, limited_passes
 from .rules import rule_named, scalar_indexing, unchecked
 from .thresholds import Thresholds
+
+_VOUCHES_FOR = "whether it stays on the device, and not whether its values or gradients are right"
 
 
 def check(
@@ -61,7 +65,13 @@ def check_with(
     fn: Callable[..., Any], args: tuple[Any, ...], wrt: Wrt, options: Options, fallback: Place
 ) -> Report:
     collector = Collector(options, fallback)
-    examined, *notes = examine_passes(limited_passes(fn, args, {}, wrt, collector), wrt, collector)
+    passes = limited_passes(fn, args, {}, wrt, collector, answers := Answers(options.platform))
+    examined, *notes = examine_passes(passes, wrt, collector)
+    if answers.has_listed_devices:
+        notes.append(
+            f"It calls jax.devices, which lists this machine's. If it branches on them, the path "
+            f"for {options.platform} was not examined; jax.default_backend() is answered for that."
+        )
     subject = f"{name_of(fn)} ({examined}, for {options.platform})"
     if skipped := sorted(
         name
@@ -69,7 +79,7 @@ def check_with(
         if not rule_named(name).find and rule_named(name).is_advisory
     ):
         notes.append(f"Not applied, since only a run shows them: {', '.join(skipped)}.")
-    return collector.report(subject, *notes)
+    return dataclasses.replace(collector.report(subject, *notes), vouches_for=_VOUCHES_FOR)
 
 
 def examine_passes(passes: Passes, wrt: Wrt, collector: Collector) -> tuple[str, ...]:

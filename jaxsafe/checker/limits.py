@@ -10,6 +10,7 @@ import jax
 from .._internals import names, tracing
 from .._internals.stacks import read_stack
 from .._program.elements import READS, WRITES, element_access
+from .._program.ir import shape_of
 from .collector import Collector
 from .rule import Fault
 from .rules import scalar_indexing, unchecked
@@ -45,7 +46,7 @@ class Limits:
             raise LimitReached(unchecked.too_long(self._max_equations, stack))
 
     def _count_elements(self, binding: tracing.Binding) -> None:
-        if math.prod(jax.typeof(binding.operands[0]).shape) < self._max_elements:
+        if math.prod(shape_of(jax.typeof(binding.operands[0]))) < self._max_elements:
             return
         name, params = binding.name, binding.params
         traceback, name_stack = tracing.written_at()
@@ -61,7 +62,7 @@ class Limits:
         visited.add(params.get("start_indices", len(visited)))
         count = max(len(visited), access.elements)
         if count >= self._max_elements:
-            fault = scalar_indexing.fault(name, access.shape, count, stack=stack)
+            fault = scalar_indexing.fault(name in WRITES, access.shape, count, stack=stack)
             limit = f"; tracing stopped at the limit of {self._max_elements:,} elements"
             scopes = tuple(tracing.scopes(name_stack))
             fault = dataclasses.replace(fault, message=fault.message + limit, scopes=scopes)

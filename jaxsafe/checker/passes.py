@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._internals import canaries, tracing
+from .._internals.absent_device import Answers, answering
 from .._program.passes import Passes, Wrt
 from ..report.finding import STOPPED_TRACING
 from .allow import allowed_at, allowed_here
@@ -39,14 +40,22 @@ def limited_passes(
     kwargs: dict[str, Any],
     wrt: Wrt,
     collector: Collector,
+    answers: Answers | None = None,
 ) -> Passes:
-    """Passes that raise `Stopped` at a fault. Any other exception is the traced code's own."""
+    """Passes that raise `Stopped` at a fault. Any other exception is the traced code's own.
+
+    Give `answers` if the passes will never run, so that the code may be told another platform.
+    """
 
     @contextlib.contextmanager
     def around(is_gradient: bool) -> Iterator[None]:
         most = collector.options.thresholds.max_equations * (GRADIENT_GROWTH if is_gradient else 1)
         try:
-            with tracing.inspecting(tracing.CHECKING, Limits(collector, most)):
+            as_if_on = answers.platform if answers else ""
+            with (
+                tracing.inspecting(tracing.CHECKING, Limits(collector, most), as_if_on),
+                answering(answers),
+            ):
                 yield
         except LimitReached as limit:
             raise _stopped(limit.fault, collector) from None

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 
 from .._internals.stacks import Stack
 from .._program.ir import Op, Program
+from .._program.locate import is_framework
 from .._program.loops import is_loop
+from .._program.rule_results import computes_result
 from ..report import Location, Severity
 from .rules import register
 from .thresholds import Thresholds
@@ -73,7 +75,11 @@ class Fault:
 
     @property
     def is_from_differentiation(self) -> bool:
-        return bool(self.where.in_rule or self.is_transposed or (self.op and self.op.is_transposed))
+        if self.is_transposed or (self.op and self.op.is_transposed):
+            return True
+        in_rule = self.where.frames[: self.where.in_rule]
+        rule = next((frame for frame in reversed(in_rule) if not is_framework(frame)), None)
+        return bool(in_rule) and not (rule and computes_result(rule))
 
     def detached(self) -> "Fault":
         """The same fault, without keeping its program alive."""

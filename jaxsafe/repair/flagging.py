@@ -1,7 +1,7 @@
 """Run a jaxpr with each `eqx.error_if` setting a flag, where it would have called the host."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -75,7 +75,7 @@ class Flagger:
             return self._cond(eqn, failed, operands)
         _, (body,), _ = self._seen[id(eqn)]
         # A call of its own keeps the caller's line on the stack of the equations inside.
-        return jax.jit(functools.partial(self._run, body))(failed, operands)
+        return jaxprs.jit(functools.partial(self._run, body))(failed, operands)
 
     def _scan(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
         scan = Scan(eqn)
@@ -104,12 +104,11 @@ class FinalFlagger(Flagger):
 
     Args:
         enclosed: The primitive that replaces the checks of its own jaxpr, and so is left closed.
-        enclose: Puts a jaxpr inside that primitive, where no flag can be passed out of it.
     """
 
-    def __init__(self, enclosed: Any, enclose: Callable[[Jaxpr], Jaxpr]):
+    def __init__(self, enclosed: Any):
         super().__init__()
-        self._enclosed, self._enclose = enclosed, enclose
+        self._enclosed = enclosed
 
     def _inside(self, eqn: Equation) -> list[Jaxpr]:
         if eqn.primitive is self._enclosed:
@@ -121,11 +120,40 @@ class FinalFlagger(Flagger):
         name = eqn.primitive.name
         if name == "while":
             return self._while(eqn, failed, operands)
-        if name == "shard_map" or not (jaxprs.is_understood(name) or replay.is_expanded(eqn)):
-            held = {k: v for k, v in eqn.params.items() if jaxprs.is_jaxpr(v) and self.has_check(v)}
-            enclosed = {key: self._enclose(jaxpr) for key, jaxpr in held.items()}
-            return failed, replay.rebind(eqn, operands, enclosed)
+        if name == "shard_map":
+            return self._shard_map(eqn, failed, operands)
+        _require_openable(eqn)
         return super()._open(eqn, failed, operands)
+
+    def refuse_unsafe(self, jaxpr: Jaxpr, seen: set[int] | None = None) -> None:
+        """Raise now for what would otherwise be refused only as the program is lowered."""
+        seen = set() if seen is None else seen
+        for eqn in jaxprs.opened(jaxpr)[0].eqns:
+            for inner in jaxprs.jaxprs_in(eqn.params):
+                if not _is_openable(eqn) and self.has_check(inner):
+                    _require_openable(eqn)
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    self.refuse_unsafe(inner, seen)
+
+    def _shard_map(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
+        params = eqn.params
+        axes = params["newly_manual_axes"]
+
+        def body(*inputs: Any) -> Flagged:
+            failed, results = self._run(params["jaxpr"], jnp.zeros((), bool), inputs)
+            shared = tuple(meshes.varying_axes(failed) & axes if params["check_vma"] else axes)
+            return (lax.pmax(failed.astype(jnp.int32), shared) > 0 if shared else failed), results
+
+        anywhere, results = jax.shard_map(
+            body,
+            mesh=params["mesh"],
+            in_specs=tuple(params["in_specs"]),
+            out_specs=(jax.P(), list(params["out_specs"])),
+            axis_names=axes,
+            check_vma=params["check_vma"],
+        )(*operands)
+        return failed | anywhere, results
 
     def _while(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
         loop = While(eqn)
@@ -147,3 +175,22 @@ class FinalFlagger(Flagger):
         goes_on = lambda state: state[1].any() & ~state[0]
         failed, _, carry = lax.while_loop(goes_on, step, tested(failed, start))
         return failed, carry
+
+
+def _is_openable(eqn: Equation) -> bool:
+    """Whether a flag can be passed out of an equation: it is control flow, or a plain call."""
+    name = eqn.primitive.name
+    if jaxprs.is_understood(name) or replay.is_expanded(eqn):
+        return True
+    held = [jaxprs.opened(jaxpr)[0] for jaxpr in jaxprs.jaxprs_in(eqn.params)]
+    types = lambda atoms: [atom.aval for atom in atoms]
+    signature = lambda holder: (types(holder.invars), types(holder.outvars))
+    return name not in jaxprs.KERNELS and list(map(signature, held)) == [signature(eqn)]
+
+
+def _require_openable(eqn: Equation) -> None:
+    if not _is_openable(eqn):
+        raise NotImplementedError(
+            f"nan_on_error cannot learn whether an eqx.error_if inside `{eqn.primitive.name}` has "
+            "failed. Move the check out of it."
+        )

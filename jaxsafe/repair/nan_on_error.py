@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._internals import canaries, nnx, replay
-from .._internals.calls import Enclosure
-from .._internals.jaxprs import Jaxpr
+from .._internals.calls import Enclosure, zero_after
+from .._internals.jaxprs import Jaxpr, written_references
 from .._program.trace import is_floating, trace_call
 from ..report import UnsafeWarning
 from .flagging import FinalFlagger, Flagger
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def _lower(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
-    flagger = FinalFlagger(_ENCLOSURE.primitive, _ENCLOSURE.around)
+    flagger = FinalFlagger(_ENCLOSURE.primitive)
     if not flagger.has_check(jaxpr):
         return replay.replay(jaxpr, inputs, replay.rebind)
     failed, results = flagger.run(jaxpr, inputs)
@@ -57,14 +57,22 @@ def call_flagged(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> tuple[T,
         )
     with jax.transfer_guard("allow"):  # libraries make and read small constants as they are traced
         call = trace_call(fn, args, kwargs)
+        FinalFlagger(_ENCLOSURE.primitive).refuse_unsafe(call.jaxpr)
 
         def flagged(*inputs: Any) -> tuple[Float[Array, ""], list[Any]]:
             failed, results = Flagger().run(call.jaxpr, inputs)
-            return jnp.where(failed, jnp.nan, jnp.float32(0)), results
+            # JAX may split the enclosure by which inputs are known, as when it hoists work out of
+            # a scan. Each part then passes on one of these zeros, as NaN if a check in it fails.
+            arrays = [x for x in (*call.jaxpr.consts, *inputs) if isinstance(x, jax.core.Tracer)]
+            zeros = [zero_after(), *(zero_after(x) for x in arrays if isinstance(x, jax.Array))]
+            return jnp.where(failed, jnp.nan, sum(zeros[1:], zeros[0])), results
 
         jaxpr = jax.make_jaxpr(flagged)(*call.inputs)
         verdict, *results = _ENCLOSURE(jaxpr, call.inputs)
-    return call.rebuild_result(results), jnp.isnan(verdict), [*jaxpr.consts, *call.inputs]
+        failed, sources = jnp.isnan(verdict), [*jaxpr.consts, *call.inputs]
+        for reference in written_references(call.jaxpr, call.inputs):
+            reference[...] = spoil(reference[...], failed, sources)
+    return call.rebuild_result(results), failed, sources
 
 
 class _NanOnError(eqx.Module):
@@ -113,6 +121,8 @@ def nan_on_error(fn: Callable[P, T], /) -> Callable[P, T]:
 
     Raises:
         TypeError: If `fn` is not callable.
+        NotImplementedError: As `fn` is traced, if a check is inside an operation that cannot pass
+            its failure on, such as a Pallas kernel.
     """
     if not callable(fn):
         raise TypeError(f"nan_on_error takes a function, but got {fn!r:.80}.")

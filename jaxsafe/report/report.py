@@ -52,6 +52,7 @@ class Report:
         suppressed: How many findings were left out by `allow`, a comment, or a setting for a file
             or a library.
         baselined: How many were left out by a baseline.
+        vouches_for: The question that the report answers, which its text states if it is ok.
     """
 
     findings: tuple[Finding, ...] = ()
@@ -60,6 +61,7 @@ class Report:
     watched: Watched | None = None
     suppressed: int = 0
     baselined: int = 0
+    vouches_for: str = ""
 
     def __post_init__(self) -> None:
         order = lambda f: (SEVERITIES.index(f.severity), -f.cost, -f.count)
@@ -143,7 +145,14 @@ class Report:
             findings = tuple(map(_finding_from, fields["findings"]))
             watched = fields.get("watched") and Watched(**fields["watched"])
             left_out = fields.get("suppressed", 0), fields.get("baselined", 0)
-            return cls(findings, fields["subject"], tuple(fields["notes"]), watched, *left_out)
+            return cls(
+                findings,
+                fields["subject"],
+                tuple(fields["notes"]),
+                watched,
+                *left_out,
+                fields.get("vouches_for", ""),
+            )
         except (KeyError, TypeError) as error:
             raise ValueError(
                 f"This report has a missing or unknown field ({error}). Write it again."

@@ -122,7 +122,8 @@ def summary(report: "Report") -> Text:
 def unfolded(report: "Report", verbose: bool) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
     """The findings and the remarks to show. A profile's notes become one remark."""
     if verbose or report.watched is None:
-        return report.findings, report.notes
+        scope = [f"This says {report.vouches_for}."] if report.ok and report.vouches_for else []
+        return report.findings, (*report.notes, *scope)
     notes = collections.Counter(f.rule for f in report.findings if f.severity == "note")
     rules = ", ".join(f"{count} {rule}" for rule, count in notes.most_common())
     folded = [f"Little is lost to {counted(notes.total(), 'note')} ({rules}); --verbose shows all."]

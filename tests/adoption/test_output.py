@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxsafe
+from jaxsafe._internals.lowering import constants_are_arguments
 from jaxsafe.checker.rules import NAMES, rule_named
 from jaxsafe.cli import main
 from jaxsafe.report.sarif import sarif
@@ -79,7 +80,8 @@ def test_a_rules_examples_fail_and_are_fixed_with_the_same_values(name, capfd):
         watched = profiled(exec, compile(code, "example.py", "exec"), scope)
         return {finding.rule for finding in scope.get("report", watched).findings}
 
-    assert name in rules_of(rule.failing) and not rules_of(rule.fixed)
+    is_obsolete = name == "large-constant" and constants_are_arguments()
+    assert (name in rules_of(rule.failing)) != is_obsolete and not rules_of(rule.fixed)
     if calls:
         with setting_up(), jax.default_device(jax.devices("cpu")[0]):
             before, after = (fn(*args) for fn, args, _ in calls)

@@ -12,10 +12,10 @@ from tests.helpers import f32
 
 def test_it_says_what_to_install(monkeypatch, capfd):
     monkeypatch.setattr(compiler, "has_cuda_plugin", lambda: False)
-    with pytest.raises(jaxsafe.PreviewError, match=r"jaxsafe\[cuda13\]"):
+    with pytest.raises(jaxsafe.PreviewError, match=r"jax\[cuda13\]"):
         jaxsafe.preview(jnp.sin, f32())
     assert main(["check", "never_opened.py", "--gpu", "h100"]) == 2
-    assert "jaxsafe[cuda13]" in capfd.readouterr().err
+    assert "jax[cuda13]" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

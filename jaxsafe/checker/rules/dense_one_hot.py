@@ -89,8 +89,9 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
             yield Fault(
                 rule=RULE,
                 message=f"a dense one-hot of shape {shape} is built only to feed a matrix product",
-                hint="Write table[ids] for one_hot @ table, and jax.ops.segment_sum for "
-                "one_hot.T @ values; or use jaxsafe.onehot, whose products are those.",
+                hint="For one_hot @ table, write table.at[ids].get(mode='fill', fill_value=0, "
+                "wrap_negative_indices=False), which also gives zeros for padding such as -1. For "
+                "one_hot.T @ values, write jax.ops.segment_sum.",
                 op=op,
             )
 

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from ..._program.ir import Op, Program
 from ..._program.locate import beneath_user, library_of
-from ..._program.loops import trip_count
+from ..._program.loops import xla_knows_trip_count
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 from .host_callback import is_error_check
@@ -10,14 +10,16 @@ from .host_callback import is_error_check
 HINTS = {
     "while": "If the steps have a small bound, lax.scan over that bound needs no wait. For an "
     "ODE, nor does nn.NeuralODE(steps=N).",
-    "cond": "If both branches are cheap, jnp.where computes both and needs no wait.",
+    "cond": "If both branches are cheap and safe for every input, jnp.where computes both and "
+    "needs no wait. If the cond guards a root, a logarithm or a division, first give that a safe "
+    "input, as in jnp.sqrt(jnp.where(x > 0, x, 1)), or the gradient becomes NaN.",
 }
 _IN_LIBRARY = "None at this line, unless the library can take a fixed number of steps."
 
 
 def _waits(op: Op) -> bool:
     if op.name == "while":
-        return trip_count(op) is None
+        return not xla_knows_trip_count(op)
     if op.name != "cond" or len(op.bodies) < 2:
         return False
     # The cond of an error_if is reported as host-callback.
@@ -36,7 +38,14 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
                 if libraries and not libraries & {"diffrax", "jaxsafe"}
                 else HINTS[op.name]
             )
-            yield Fault(rule=RULE, message=message, hint=hint, op=op, kind=op.name)
+            yield Fault(
+                rule=RULE,
+                message=message,
+                hint=hint,
+                op=op,
+                kind=op.name,
+                runs="per loop step" if op.name == "while" else None,
+            )
 
 
 RULE = Rule(
@@ -48,14 +57,14 @@ RULE = Rule(
     summary="The host waits for the predicate of a `while` or `cond`.",
     failing="""
     def f(x):
-        return jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, x)
+        return jax.lax.cond(x > 0, jnp.sqrt, jnp.sin, x)
 
-    report = jaxsafe.check(f, jnp.ones(64))
+    report = jaxsafe.check(f, -jnp.ones(()))
     """,
     fixed="""
     def f(x):
-        return jnp.where(x[0] > 0, jnp.sin(x), jnp.cos(x))
+        return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), jnp.sin(x))
 
-    report = jaxsafe.check(f, jnp.ones(64))
+    report = jaxsafe.check(f, -jnp.ones(()))
     """,
 )

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._internals.lowering import constants_are_arguments
 from ..._program.ir import Program
 from ..._program.locate import user_frame
 from ..rule import Fault, Rule
@@ -22,6 +23,8 @@ def _bytes(constant: Any) -> int:
 
 
 def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
+    if constants_are_arguments():
+        return
     # A captured model is many middling arrays that one line uses.
     by_line = collections.defaultdict(list)
     for value in program.constants:

@@ -19,6 +19,8 @@ def _fault(outcome: Outcome, platform: str, op: Op | None) -> Fault:
             f"Use an operation that {platform} has, such as eigh for a function of a symmetric "
             "matrix, or compute this beforehand on the CPU and pass the result in."
         )
+        if outcome.name == "check":
+            hint = "Wrap the function in checkify.checkify, which returns the error as a value."
     else:
         rule = unchecked.RULE
         message = f"`{outcome.name}` could not be lowered for {platform} here ({reason})"

@@ -1,22 +1,26 @@
 import math
 from collections.abc import Iterator
 
+from ..._internals.jaxprs import is_understood
 from ..._program.elements import READS, WRITES
 from ..._program.ir import Op, Program
 from ..._program.loops import is_loop, trip_count
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
 
-# A pair, such as a raw key or the index of a matrix element, is no more parallel than one number.
-_SCALAR = 2
+# An operation on so few numbers occupies one warp of a GPU, which has thousands.
+_LITTLE_WORK = 32
 
 
 def _work(op: Op) -> int:
     """About how many elements an operation handles side by side."""
-    if op.bodies or is_loop(op) or op.name.startswith("random_") or op.name == "reshape":
+    if is_understood(op.name) or op.name.startswith("random_") or op.name == "reshape":
         return op.size if op.name == "random_bits" else 0
     if op.name in WRITES:
         return math.prod(op.shapes[1 if op.name == "dynamic_update_slice" else 2])
+    if op.name == "dot_general":
+        (contracted, _), _ = op.params["dimension_numbers"]
+        return op.size * math.prod(op.shapes[0][axis] for axis in contracted)
     return op.size if op.name in READS else max(op.size, *map(math.prod, op.shapes), 0)
 
 
@@ -37,11 +41,11 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
         # A long inner loop is the fault by itself, and is named at its own line.
         if any(is_loop(o) and _steps(o) >= thresholds.scalar_loop_steps for o in op.descendants()):
             continue
-        if all(_work(inner) <= _SCALAR for inner in op.descendants()):
+        if all(_work(inner) <= _LITTLE_WORK for inner in op.descendants()):
             reported.add(op)
             yield Fault(
                 rule=RULE,
-                message=f"a device loop takes {steps:,} steps of only scalar work",
+                message=f"a device loop takes {steps:,} steps with almost no work in each",
                 hint="Use a whole-array operation such as jnp.cumsum, lax.associative_scan for a "
                 "linear recurrence, or jax.vmap to run many such loops side by side.",
                 op=op,

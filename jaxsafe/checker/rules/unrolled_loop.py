@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._internals.stacks import Frame, Stack, read_stack
-from ..._program.ir import Op, Program
+from ..._program.ir import Op, Program, Value
 from ..._program.locate import is_framework
+from ..._program.visits import VIEWS
 from ..rule import Fault, Rule
 from ..thresholds import Thresholds
-from .scalar_indexing import element_loops
+from .scalar_indexing import faulty_loops
 
 # A loop that still meets this many new arrays in its second half is a stack of layers, or a pass
 # over parameters. Each step has its own weights, so there is nothing to scan over.
@@ -66,6 +67,38 @@ def _has_own_arrays(steps: list[_Step]) -> bool:
     return sum(position >= len(steps) / 2 for position in first_use.values()) >= _OWN_ARRAYS
 
 
+def _weights_of(op: Op) -> Value | None:
+    """The operand of a product that is placed as weights are: `x @ w`, or `w @ x` for a vector."""
+    if op.name == "dot_general":
+        (left, right), _ = op.params["dimension_numbers"]
+        is_last = list(right) == [len(op.shapes[1]) - 1] and list(left) == [len(op.shapes[0]) - 1]
+        return op.inputs[0 if is_last else 1]
+    return op.inputs[1] if op.name == "conv_general_dilated" else None
+
+
+def _shares_weights(steps: list[_Step], copies: int) -> bool:
+    """Whether the steps apply one set of weights, so that their own arrays are inputs."""
+    start = steps[0].op.position
+
+    def origin(value: Value) -> Value | None:
+        """The array from before the loop that a value is a view of."""
+        while (
+            (op := value.producer)
+            and op.position >= start
+            and op.name in (*VIEWS, "convert_element_type")
+        ):
+            value = op.inputs[0]
+        return None if value.producer and value.producer.position >= start else value
+
+    products = [op for step in steps for op in (step.op, *step.op.descendants()) if _weights_of(op)]
+    uses = collections.Counter(origin(value) for op in products for value in op.inputs)
+    is_shared = lambda value: origin(value) is not None and 2 * uses[origin(value)] >= copies
+    is_own = lambda value: origin(value) is not None and not is_shared(value)
+    # A product of two of a step's own arrays, such as a graph's links and nodes, has no weights.
+    weights = [_weights_of(op) for op in products if not all(map(is_own, op.inputs))]
+    return any(map(is_shared, weights)) and not any(map(is_own, weights))
+
+
 def _long_loops(
     steps: list[_Step], depth: int, least: int
 ) -> Iterator[tuple[_Loop, list[Op], int]]:
@@ -75,7 +108,7 @@ def _long_loops(
         if loops and len(run) >= least:
             own = [step for step in run if len(step.loops) == depth + 1]
             copies = _copies(own or run, loops[0])
-            if copies >= least and not _has_own_arrays(run):
+            if copies >= least and (not _has_own_arrays(run) or _shares_weights(run, copies)):
                 yield loops[0], [step.op for step in run], copies
             else:
                 yield from _long_loops(run, depth + 1, least)
@@ -97,7 +130,7 @@ def find(program: Program, thresholds: Thresholds) -> Iterator[Fault]:
 
     @functools.cache
     def indexed() -> set[Op]:
-        return {op for loop in element_loops(program, thresholds) for op in loop.ops}
+        return {op for loop, _ in faulty_loops(program, thresholds) for op in loop.ops}
 
     for block in program.blocks:
         if len(block.ops) < thresholds.unrolled_steps:

@@ -8,8 +8,10 @@ import pytest
 from jax.nn import one_hot
 
 import jaxsafe
+from jaxsafe._internals.lowering import constants_are_arguments
 from tests.helpers import assert_clean, f32, i32, ones, only
 
+baked_in = pytest.mark.skipif(constants_are_arguments(), reason="JAX passes them as arguments")
 V, T = 4096, 512
 DENSE = [
     lambda w, ids: one_hot(ids, V) @ w,  # here
@@ -57,6 +59,7 @@ def test_one_hot_look_alikes(fn):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
 @pytest.mark.parametrize("make", [ones, lambda *shape: np.ones(shape, np.float32)])
+@baked_in
 def test_a_captured_array(make, wrap):
     table = make(2048, 1024)
     project = wrap(lambda x: jnp.matmul(table, x))  # here
@@ -65,6 +68,7 @@ def test_a_captured_array(make, wrap):
     assert_clean(project, f32(1024), thresholds=jaxsafe.Thresholds(constant_bytes=2**23 + 1))
 
 
+@baked_in
 def test_many_captured_arrays_on_one_line():
     weights = [ones(1024, 1024) for _ in range(3)]
     report = jaxsafe.check(lambda x: sum(w @ x for w in weights), f32(1024))  # here
@@ -77,3 +81,10 @@ def test_arrays_that_are_not_baked_in():
     assert_clean(eqx.Partial(jnp.matmul, table), f32(1024))
     assert_clean(lambda x: small @ x, f32(1024))
     assert_clean(lambda x: (table @ x, x)[1], f32(1024))
+
+
+def test_the_verdict_is_what_jax_does():
+    table = np.arange(2**21, dtype="float32")
+    fn = lambda x: x * table
+    is_baked_in = len(jax.jit(fn).lower(f32()).as_text()) > table.nbytes
+    assert bool(jaxsafe.check(fn, f32()).warnings) == is_baked_in

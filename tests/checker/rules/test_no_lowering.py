@@ -65,6 +65,8 @@ def test_ordinary_numerics_lower_without_the_hardware(platform):
 
 
 @pytest.mark.skipif(has_cuda_plugin(), reason="needs cuDNN to be absent")
-def test_what_cannot_be_traced_without_a_gpu_is_unchecked():
+def test_what_jit_cannot_trace_without_a_gpu_is_unchecked():
     attend = lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn")  # here
-    only(jaxsafe.check(attend, jax.ShapeDtypeStruct((1, 8, 2, 8), jnp.bfloat16)), "unchecked")
+    with pytest.raises(jaxsafe.UnsafeError) as raised:
+        jax.eval_shape(jaxsafe.jit(attend), jax.ShapeDtypeStruct((1, 8, 2, 8), jnp.bfloat16))
+    only(raised.value.report, "unchecked")

@@ -1,0 +1,95 @@
+"""While a function is checked, answer its questions about the device for the platform checked."""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from . import patches
+from .files import is_machinery
+
+_BACKENDS = {"cuda": "gpu", "rocm": "gpu"}
+_CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
+# An H100, with the cuDNN that JAX's CUDA packages bring.
+_CARD, _CAPABILITY, _CUDNN_VERSION = "NVIDIA H100 80GB HBM3", (9, 0), 91_200
+
+
+@dataclasses.dataclass
+class Answers:
+    platform: str
+    has_listed_devices: bool = False
+    """Whether the code asked for the devices, which are the present machine's."""
+
+
+class _Thread(threading.local):
+    answers: Answers | None = None
+
+
+_thread = _Thread()
+
+
+@patches.wrap("jax._src.xla_bridge", "get_backend")
+def _answer_backend(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Not `jax.default_backend` itself, which code may have imported by name."""
+
+    def get_backend(platform: Any = None) -> Any:
+        if (answers := _thread.answers) and platform is None:
+            asked, asker = sys._getframe(1).f_code, sys._getframe(2).f_code
+            if not is_machinery(asker.co_filename):
+                if asked is jax.default_backend.__code__:
+                    name = _BACKENDS.get(answers.platform, answers.platform)
+                    return types.SimpleNamespace(platform=name)
+                answers.has_listed_devices |= asked.co_name in ("devices", "local_devices")
+        return original(platform)
+
+    return get_backend
+
+
+def _for_cuda(answer: Callable[..., Any]) -> patches.Wrapper:
+    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        is_asked = lambda: _thread.answers is not None and _thread.answers.platform == "cuda"
+        return lambda *args: answer(*args) if is_asked() else original(*args)
+
+    return wrapper
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(".")))
+
+
+_PATCHES = (
+    _answer_backend,
+    patches.wrap(_CUDNN, "check_cudnn_version")(_for_cuda(lambda: _CUDNN_VERSION)),
+    patches.wrap(_CUDNN, "check_compute_capability")(
+        _for_cuda(lambda v: _version(v) <= _CAPABILITY)
+    ),
+)
+
+
+@contextlib.contextmanager
+def answering(answers: Answers | None) -> Iterator[None]:
+    """Only for a trace that will not be run. With `None`, the answers stay true."""
+    before, _thread.answers = _thread.answers, answers or _thread.answers
+    try:
+        with patches.applied(*_PATCHES):
+            yield
+    finally:
+        _thread.answers = before
+
+
+def abstract_gpu(platform: str) -> contextlib.AbstractContextManager[Any]:
+    """For lowering a Pallas kernel, which asks which card it is for."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if platform != "cuda" or mesh.abstract_device is not None:
+        return contextlib.nullcontext()
+    device = jax.sharding.AbstractDevice(_CARD, None, "cuda")
+    return jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh(
+            mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device
+        )
+    )
