@@ -25,7 +25,8 @@ nav:
   - tutorial.md
   - adopting.md
   - flax.md
-  - Finding faults: [profile.md, checking.md, rules.md, guard.md, pytest.md, settings.md, preview.md]
+  - Finding faults: [profile.md, checking.md, diagnose.md, preview.md, rules.md]
+  - Gates: [guard.md, pytest.md, settings.md]
   - Modules:
       - nan-on-error.md
       - one-hot.md

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jaxsafe
 
-from .timing import interleaved, seconds
+from .timing import interleaved, peak_mebibytes, seconds
 
 
 def f32(*shape):
@@ -59,9 +59,7 @@ def seven_billion():
     fn, params, tokens = transformer(34, 4096, 11008, 32000, 2048)
     assert jaxsafe.check(fn, params, tokens).ok
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
-    with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-    print(f"{count / 1e9:.1f} billion abstract parameters: peak memory {peak / 1024:.0f} MiB")
+    print(f"{count / 1e9:.1f} billion abstract parameters: peak memory {peak_mebibytes():.0f} MiB")
 
 
 def main():

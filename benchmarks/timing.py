@@ -9,6 +9,12 @@ def seconds(fn):
     return time.perf_counter() - start
 
 
+def peak_mebibytes():
+    """This process's own peak, on Linux. `ru_maxrss` would start at its parent's."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+
 def steady(*fns, rounds):
     """The median time of one call in a run of calls, as in a training loop.
 

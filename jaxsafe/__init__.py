@@ -7,6 +7,7 @@ from ._internals.imports import defer_pallas
 
 if TYPE_CHECKING:
     from . import nn as nn
+    from ._diagnose.diagnose import diagnose as diagnose
     from ._guard.guard import Guard as Guard
     from ._guard.guard import guard as guard
     from ._preview.preview import preview as preview
@@ -49,6 +50,7 @@ _EXPORTS = {
     "allow": ".checker.allow",
     "assert_safe": ".checker.check",
     "check": ".checker.check",
+    "diagnose": "._diagnose.diagnose",
     "flatten": ".arrays.flat_params",
     "guard": "._guard.guard",
     "jit": ".checker.jit",

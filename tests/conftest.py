@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -12,6 +13,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 # The programs here are tiny and run once, so compiling them is all of the time.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the child processes too
+# Tracing makes many objects that live on, and the default settings search them again and again.
+gc.set_threshold(100_000, 50, 100)
 
 settings.register_profile(
     "seeded",

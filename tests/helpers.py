@@ -6,6 +6,7 @@ import types
 
 import jax
 import numpy as np
+import pytest
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 import jaxsafe
@@ -28,6 +29,11 @@ def run_jitted(fn, *args):
     program = jax.jit(jaxpr_as_fun(ClosedJaxpr(constants_as_inputs(traced), ())))
     results = program(*jax.device_put(list(traced.consts)), *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def flax_nnx():
+    """Flax imports private names of JAX, so a new JAX can break it until its next release."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def f32(*shape):

@@ -11,7 +11,7 @@ import pytest
 import jaxsafe
 from jaxsafe.checker.rules import NAMES
 from jaxsafe.cli import main
-from tests.helpers import setting_up
+from tests.helpers import flax_nnx, setting_up
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,11 +28,18 @@ def run_blocks(text, file, namespace):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "flax.md":
+        flax_nnx()
     run_blocks(page.read_text(), str(page), {"__name__": "page"})
 
 
-def test_the_code_in_the_docstrings_runs():
+@pytest.mark.parametrize("needs_flax", [False, True])
+def test_the_code_in_the_docstrings_runs(needs_flax):
+    if needs_flax:
+        flax_nnx()
     for source in (ROOT / "jaxsafe").rglob("*.py"):
+        if ("from flax import nnx" in source.read_text()) != needs_flax:
+            continue
         namespace = {"jax": jax, "jnp": jax.numpy, "jaxsafe": jaxsafe}
         run_blocks(source.read_text(), f"docstring of {source.name}", namespace)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ..checker.options import Options
 from ..checker.thresholds import Thresholds
 from ..report import Report
-from .session import MODES, Mode, Scope, Session
+from .session import MODES, Mode, Session
 from .watcher import watching
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,8 +28,8 @@ class Guard:
         RuntimeError: If it is entered while it is in use.
     """
 
-    def __init__(self, mode: Mode, options: Options, scope: Scope = "task"):
-        self._settings = mode, options, scope
+    def __init__(self, mode: Mode, options: Options):
+        self._settings = mode, options
         self._latest: Session | None = None
         self._block: contextlib.AbstractContextManager[None] | None = None
 
@@ -45,7 +45,7 @@ class Guard:
         return self._latest.report()
 
     def _watching(self) -> contextlib.AbstractContextManager[None]:
-        session = self._latest = Session(*self._settings)
+        session = self._latest = Session(*self._settings, "task")
         return watching(session)
 
     def __enter__(self) -> "Guard":

@@ -70,6 +70,7 @@ class Jitted:
     is_librarys: bool
     is_step: bool = False
     """Whether a call of it is a step, as opposed to one eager operation."""
+    calls: int = 0
     role: str = ""
     """If it is one eager operation, whether that reads, writes or views its first argument."""
     signatures: int = 0

@@ -73,11 +73,13 @@ class Session:
         self.lock = threading.RLock()
         self._thresholds = options.thresholds
         self._is_profile = mode == "profile"
-        advisory = frozenset(rule.name for rule in all_rules() if rule.is_advisory)
+        profiled = frozenset(rule.name for rule in all_rules() if rule.is_profiled)
         if self._is_profile:
-            options = dataclasses.replace(options, select=advisory)
-        self._selected = options.select & advisory
+            options = dataclasses.replace(options, select=options.select | profiled)
+        self._selected = options.select & profiled
         self._has_ended = False
+        self.after_step: Callable[[Launch, int, str], None] | None = None
+        """Takes each step, its number among the calls of its function, and that one's name."""
         self.recorder = _Recorder(Collector(options, UNKNOWN, triage), self._is_profile)
         self.programs = Programs(
             options, self.recorder.record_compiled, mode == "error", scope == "process"
@@ -116,6 +118,10 @@ class Session:
     def on_launch(self, launch: Launch) -> None:
         ran = self.programs.after(launch)
         self._follow_elements(launch, ran)
+        if ran.function and ran.function.is_step:
+            ran.function.calls += 1
+            if self.after_step:
+                self.after_step(launch, ran.function.calls, ran.function.name)
         if self.profile and self.profile.launched(launch, ran) and self._is_profile:
             self._elements.restart()  # an element for each step, as in `rates[step]`, is no loop
         # A gate takes a new program for a compilation, so that its verdict does not depend on

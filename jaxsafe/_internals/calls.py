@@ -92,12 +92,12 @@ class Enclosure:
     Bind it under `jit`: run eagerly, it would only evaluate the jaxpr.
     """
 
-    primitives: ClassVar[set[Any]] = set()
-    """The primitive of each enclosure."""
+    lowerings: ClassVar[dict[Any, Callable[[Jaxpr, Sequence[Any]], list[Any]]]] = {}
+    """The `lower` of each enclosure, by its primitive."""
 
     def __init__(self, name: str, lower: Callable[[Jaxpr, Sequence[Any]], list[Any]]):
         self.primitive = _primitive(name)
-        self.primitives.add(self.primitive)
+        self.lowerings[self.primitive] = lower
         rule = mlir.lower_fun(lambda *inputs, call_jaxpr, **_: lower(call_jaxpr, inputs))
         mlir.register_lowering(self.primitive, _allowing_transfers(rule), cacheable=False)
 

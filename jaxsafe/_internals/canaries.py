@@ -20,6 +20,7 @@ from jax._src import util, xla_bridge
 
 from . import (
     absent_device,
+    constants,
     dispatch,
     eager,
     error_checks,
@@ -140,7 +141,7 @@ def _derivative_rules() -> bool:
     equations = [*_equations(jaxpr), *_equations(_traced(jax.vmap(jax.lax.neg), _VECTOR))]
     transforms = {t for e in equations for t in tracing.transforms(e.source_info.name_stack)}
     is_right = {"sin", "cos", "tanh"} <= in_rule and in_rule.isdisjoint(names.CALL_PRIMITIVES)
-    return is_right and {names.VMAP, names.TRANSPOSE} <= transforms
+    return is_right and {names.VMAP, names.JVP, names.TRANSPOSE} <= transforms
 
 
 @_canary("callbacks, and what else a primitive is lowered to", CHECKING, WATCHING, REPAIRING)
@@ -158,6 +159,13 @@ def _lowering() -> bool:
         and bool(factorised and factorised.uses_host_lapack)
         and replay.is_expanded(jaxpr.eqns[0])
     )
+
+
+@_canary("constants that do not survive 16 bits", CHECKING)
+def _constants() -> bool:
+    with patches.applied(*constants.PATCHES):
+        jaxpr = _traced(probes.lost_constants, jax.ShapeDtypeStruct((), "float16"))
+    return [eqn.primitive.name for eqn in _equations(jaxpr)].count("convert_element_type") == 2
 
 
 @_canary("which platform a function asks for", CHECKING)

@@ -75,6 +75,19 @@ def _remember_static(original: Callable[..., Any]) -> Callable[..., Any]:
     return infer_params
 
 
+def _kept_inputs(traced: Any, leaves: Any) -> events.Inputs:
+    events.thread.is_muted = True
+    try:
+        donated = zip(leaves, traced.params["donated_invars"])
+        values = [
+            x.copy() if gone and isinstance(x, jax.Array) and not x.is_deleted() else x
+            for x, gone in donated
+        ]
+    finally:
+        events.thread.is_muted = False
+    return events.Inputs(values, [""] * len(traced.consts) + list(traced.arg_names))
+
+
 @patches.wrap("jax._src.pjit", "_run_python_pjit")
 def _report_slow_calls(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_python_pjit(traced: Any, leaves: Any, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -85,11 +98,14 @@ def _report_slow_calls(original: Callable[..., Any]) -> Callable[..., Any]:
         program, is_transformed = _program(traced.params), not core.trace_state_clean()
         if not is_transformed:
             listener.on_program(program)
+        is_kept = events.keeps_inputs and not (is_transformed or program.is_inline)
+        inputs = _kept_inputs(traced, leaves) if is_kept else None
         result, seconds = _timed(lambda: original(traced, leaves, fn, args, kwargs))
-        listener.on_launch(
-            Launch(args, kwargs, result[1], fn, static, None, program, seconds, is_transformed)
-        )
-        return result
+        launch = Launch(args, kwargs, result[1], fn, static, None, program, seconds, is_transformed)
+        launch.inputs = inputs
+        listener.on_launch(launch)
+        # Without its executable, JAX makes no entry for the call on the fast path.
+        return (*result[:5], None, *result[6:]) if is_kept else result
 
     return run_python_pjit
 

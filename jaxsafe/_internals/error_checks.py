@@ -73,6 +73,16 @@ def is_check(eqn: Equation) -> bool:
     return not passing.eqns and passing.debug_info.func_filename == _learnt().file
 
 
+def message_of(check: Equation) -> str:
+    """The start of a check's message, if it has just one and that can be found."""
+    callback = _first_callback(check.params["branches"][-1])
+    cells = callback and callback.params["callback"].callback_func.__closure__
+    held = (cell.cell_contents for cell in cells or ())
+    texts = [value[0] for value in held if type(value) is list and [*map(type, value)] == [str]]
+    # The other list of strings that it holds is a stack.
+    return next((" ".join(t.split())[:200] for t in texts if not t.startswith("  File")), "")
+
+
 def is_check_wrapper(eqn: Equation) -> bool:
     """Whether this is the `custom_jvp` around that `cond`, whose derivative is the identity."""
     if eqn.primitive.name != "custom_jvp_call":

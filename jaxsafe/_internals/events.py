@@ -7,7 +7,7 @@ its own exceptions.
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from . import tracing
 from .jaxprs import Jaxpr
@@ -34,6 +34,14 @@ class Launch:
     """Whether the call was under an eager `grad` or `vmap`, whose programs are launched apart."""
     is_precompiled: bool = False
     """Whether it is a call of `.lower().compile()`'s result."""
+    inputs: "Inputs | None" = None
+    """What the program was given, if `keeps_inputs` is set."""
+
+
+class Inputs(NamedTuple):
+    values: Sequence[Any]
+    """With a copy in the place of each array that was donated."""
+    names: Sequence[str]
 
 
 @dataclasses.dataclass(slots=True)
@@ -71,6 +79,8 @@ class _Thread(threading.local):
 
 thread = _Thread()
 watcher: Listener | None = None
+keeps_inputs = False
+"""Whether every call of a function takes the slow path, and reports its inputs."""
 
 
 def listener() -> Listener | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import api
+from jax._src import api, xla_bridge
 from jax._src.interpreters import partial_eval
 from jax._src.state import types
 from jax.extend import core
@@ -102,3 +102,13 @@ def written_references(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     }
     values = zip([*inner.constvars, *inner.invars], [*constants, *inputs])
     return [value for var, value in values if var in written]
+
+
+def result_names(jaxpr: Jaxpr) -> list[str]:
+    """How a jitted function's results would be written, such as `result[0].weight`."""
+    return list(opened(jaxpr)[0].debug_info.safe_result_paths(len(jaxpr.out_avals)))
+
+
+def default_platform() -> str:
+    """As `lax.platform_dependent` names it."""
+    return xla_bridge.canonicalize_platform(jax.default_backend())

@@ -23,6 +23,7 @@ WRITE_PRIMITIVES |= {"scatter-min", "scatter-max"}
 
 # Transformations, as a name stack records them.
 VMAP = "vmap"
+JVP = "jvp"
 TRANSPOSE = "transpose"
 
 # The frames of an operation under `vmap`, and of one whose operand is batched.

@@ -70,6 +70,10 @@ def lowering(x: Any) -> Any:
     return linalg.geqp3_p.bind(x, np.zeros(2, "int32"), use_magma=False)
 
 
+def lost_constants(x: Any) -> Any:
+    return x + 1e-8, jnp.full((), 1e9, x.dtype)
+
+
 def backend() -> str:
     return jax.default_backend()
 

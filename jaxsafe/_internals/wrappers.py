@@ -58,3 +58,8 @@ def is_filter_jit(frame: Frame) -> bool:
     import equinox as eqx
 
     return frame.file == inspect.unwrap(eqx.filter_jit).__code__.co_filename
+
+
+def is_equinox_loop(frame: Frame) -> bool:
+    """Whether a frame is of `equinox.internal`, whose loops index past their buffers on purpose."""
+    return os.path.join("equinox", "internal", "") in frame.file

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from .._internals.jaxprs import Jaxpr
 from .trace import (
     Split,
     TracedCall,
+    array_names,
     has_gradient,
     is_floating,
     trace_call,
@@ -52,7 +54,7 @@ class Passes:
         wrt: Wrt,
         around: Around,
     ):
-        positions = _positions(wrt, len(args))
+        positions, self._given = _positions(wrt, len(args)), tuple(args)
         self._args = tuple(
             with_floats_traced(a) if i in positions else a for i, a in enumerate(args)
         )
@@ -62,6 +64,29 @@ class Passes:
     def forward(self) -> TracedCall:
         with self._around(False):
             return trace_call(self._fn, self._args, self._kwargs)
+
+    @property
+    def is_traced(self) -> bool:
+        return "forward" in vars(self)
+
+    @functools.cached_property
+    def input_names(self) -> list[str]:
+        """How the user would write each of the call's arrays."""
+        try:
+            parameters = inspect.signature(self._fn).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        except (TypeError, ValueError):
+            names = []
+        names += [f"args[{i}]" for i in range(len(names), len(self._args))]
+        trees = [*zip(self._args, names), (self._kwargs, "kwargs"), (self._fn, "self")]
+        return [name for tree, root in trees for name in array_names(tree, root)]
+
+    @property
+    def values(self) -> list[Any]:
+        """The call's arrays, with each Python float that is traced as the number that it is."""
+        leaves = lambda args: jax.tree.leaves((args, self._kwargs, self._fn))
+        pairs = zip(leaves(self._args), leaves(self._given))
+        return [given for traced, given in pairs if Split.of(traced).arrays]
 
     @functools.cached_property
     def chosen(self) -> list[int]:

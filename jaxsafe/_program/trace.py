@@ -70,11 +70,24 @@ class Split:
         return cls([leaf for leaf, array in zip(leaves, is_array) if array], rebuild)
 
 
+def array_names(tree: PyTree, root: str) -> list[str]:
+    """How a user would write each array of a pytree."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return [root + jax.tree_util.keystr(path) for path, leaf in leaves if _is_array(leaf)]
+
+
 @dataclasses.dataclass
 class TracedCall:
     jaxpr: Jaxpr
     inputs: list[Any]
     rebuild_result: Callable[[Iterable[Any]], PyTree]
+
+    @property
+    def output_names(self) -> list[str]:
+        result = self.rebuild_result(
+            jax.ShapeDtypeStruct((), "float32") for _ in self.jaxpr.out_avals
+        )
+        return array_names(result, "the result")
 
     def run(self) -> PyTree:
         """Bind the traced equations in the current trace, without calling the function again."""

@@ -31,28 +31,34 @@ def _rows(table: Array, ids: Array, fill: float) -> Array:
     return table.at[ids].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
-@jax.custom_jvp
-def _lookup(table: Array, ids: Array) -> Array:
-    """`table[ids]`, with a row of NaN for an index out of range."""
-    return _rows(table, ids, jnp.nan)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _lookup(table: Array, ids: Array, padding: int | None) -> Array:
+    """`table[ids]`, with a row of zeros for the padding, and of NaN for an index out of range."""
+    if padding is None:
+        return _rows(table, ids, jnp.nan)
+    is_padding = ids == padding
+    return jnp.where(is_padding[..., None], 0, _rows(table, ids * ~is_padding, jnp.nan))
 
 
 @_lookup.defjvp
-def _lookup_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _lookup_jvp(
+    padding: int | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     # The gradient is the transpose of this gather, a scatter-add in the same dtype. It is widened
     # because a sum in bfloat16 stalls: 256 + 1 rounds to 256.
     table, ids = primals
-    tangent = _rows(tangents[0].astype(wide(table.dtype)), ids, 0).astype(table.dtype)
-    return _lookup(table, ids), tangent
+    kept = ids if padding is None else jnp.where(ids == padding, len(table), ids)
+    tangent = _rows(tangents[0].astype(wide(table.dtype)), kept, 0).astype(table.dtype)
+    return _lookup(table, ids, padding), tangent
 
 
 def gather(
     ids: Int[Array, " *batch"], table: Inexact[Array, "classes dim"], padding: int | None
 ) -> Inexact[Array, "*batch dim"]:
-    """`one_hot(ids) @ table`."""
-    safe, is_padding, _ = classify(ids, len(table), padding)
-    rows = _lookup(table, safe)
-    return rows if padding is None else jnp.where(is_padding[..., None], 0, rows)
+    """`one_hot(ids) @ table`. An invalid index is kept as it is, for `diagnose` to show."""
+    if ids.dtype != jnp.int32:  # in a cast, a large index could wrap around to a class
+        ids = jnp.where(ids == ids.astype(jnp.int32), ids, -(2**31)).astype(jnp.int32)
+    return _lookup(table, ids, padding)
 
 
 def scatter(

@@ -6,8 +6,9 @@ from typing import Any
 
 from .._internals.absent_device import Answers
 from .._internals.tracing import locating_failures
+from .._program.ir import Program
 from .._program.locate import Place, fallback_place
-from .._program.passes import Passes, Wrt, name_of
+from .._program.passes import Gradient, Passes, Wrt, name_of
 from ..report import Report, UnsafeError
 from .collector import Collector
 from .examine import examine
@@ -66,7 +67,8 @@ def check_with(
 ) -> Report:
     collector = Collector(options, fallback)
     passes = limited_passes(fn, args, {}, wrt, collector, answers := Answers(options.platform))
-    examined, *notes = examine_passes(passes, wrt, collector)
+    done = examine_passes(passes, wrt, collector)
+    examined, notes = done.passes, list(done.notes)
     if answers.has_listed_devices:
         notes.append(
             f"It calls jax.devices, which lists this machine's. If it branches on them, the path "
@@ -78,32 +80,60 @@ def check_with(
         for name in options.select - options.ignore
         if not rule_named(name).find and rule_named(name).is_advisory
     ):
-        notes.append(f"Not applied, since only a run shows them: {', '.join(skipped)}.")
+        notes.append(
+            f"Not applied, since only a run or `diagnose` shows them: {', '.join(skipped)}."
+        )
     return dataclasses.replace(collector.report(subject, *notes), vouches_for=_VOUCHES_FOR)
 
 
-def examine_passes(passes: Passes, wrt: Wrt, collector: Collector) -> tuple[str, ...]:
-    """Collect the faults of each pass. Returns which were examined, and why the others were not."""
+@dataclasses.dataclass
+class Examination:
+    passes: str = "forward only"
+    """Which were examined."""
+    notes: tuple[str, ...] = ()
+    """Why the others were not."""
+    forward_program: Program | None = None
+    gradient: Gradient | None = None
+    gradient_program: Program | None = None
+
+
+def _is_training_step(program: Program | None, passes: Passes) -> bool:
+    """Whether a function takes its own gradient, and returns arrays like its parameters."""
+    if program is None or not any(op.is_transposed for op in program.ops):
+        return False
+    returned = {value.type.shape for value in program.outputs if hasattr(value.type, "shape")}
+    is_loss = len(program.outputs) == 1 and returned == {()}
+    return not is_loss and {program.inputs[i].type.shape for i in passes.chosen} <= returned
+
+
+def examine_passes(
+    passes: Passes, wrt: Wrt, collector: Collector, skips_training_steps: bool = False
+) -> Examination:
+    """Collect the faults of each pass."""
     options = collector.options
     try:
         forward = passes.forward
     except Stopped as stopped:
         collector.add(stopped.fault)
         note = "Tracing stopped at the line above; the rest and the gradient were not examined."
-        return "part of the forward pass", note
-    collector.extend(examine(forward.jaxpr, options))
+        return Examination("part of the forward pass", (note,))
+    program, faults = examine(forward.jaxpr, options)
+    collector.extend(faults)
+    forward_only = lambda *notes: Examination(notes=notes, forward_program=program)
 
     if wrt is None:
-        return ("forward only",)
+        return forward_only()
     if not passes.is_differentiable:
         lacking = "the result" if passes.chosen else f"the arguments at wrt={wrt}"
-        note = f"There is nothing to differentiate: no floating-point array is in {lacking}."
-        return "forward only", note
-    elements = sum(
-        f.count for f in collector.report("").errors if f.rule == scalar_indexing.RULE.name
-    )
+        return forward_only(
+            f"There is nothing to differentiate: no floating-point array is in {lacking}."
+        )
+    if skips_training_steps and _is_training_step(program, passes):
+        return Examination("with its own gradient", forward_program=program)
+    errors = collector.report("").errors
+    elements = sum(f.count for f in errors if f.rule == scalar_indexing.RULE.name)
     if elements >= options.thresholds.max_differentiated_elements:
-        return "forward only", (
+        return forward_only(
             f"The gradient was not examined: with {elements:,} single elements it is slow to "
             "trace. Repair the scalar indexing first, or raise max_differentiated_elements."
         )
@@ -114,12 +144,13 @@ def examine_passes(passes: Passes, wrt: Wrt, collector: Collector) -> tuple[str,
     except Stopped as stopped:
         collector.add(stopped.fault, in_gradient=True)
         note = "Tracing the gradient stopped; the rest of it was not examined."
-        return "forward and part of the gradient", note
+        return Examination("forward and part of the gradient", (note,), program)
     except Exception as error:
         collector.add(unchecked.no_gradient(error), in_gradient=True)
-        return ("forward only",)
-    collector.extend(examine(gradient.jaxpr, options), in_gradient=True)
-    return ("forward and gradient",)
+        return forward_only()
+    gradient_program, faults = examine(gradient.jaxpr, options)
+    collector.extend(faults, in_gradient=True)
+    return Examination("forward and gradient", (), program, gradient, gradient_program)
 
 
 def assert_safe(

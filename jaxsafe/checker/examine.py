@@ -31,10 +31,10 @@ def apply_rules(program: Program, options: Options) -> list[Fault]:
     return faults
 
 
-def examine(jaxpr: Jaxpr, options: Options) -> list[Fault]:
-    """The faults of a closed jaxpr."""
+def examine(jaxpr: Jaxpr, options: Options) -> tuple[Program | None, list[Fault]]:
+    """A closed jaxpr as a program, unless jaxsafe fails to read it; and its faults."""
     try:
         program = build(jaxpr, options.platform)
     except Exception as error:
-        return [unchecked.own_failure("reading the program", error)]
-    return apply_rules(program, options)
+        return None, [unchecked.own_failure("reading the program", error)]
+    return program, apply_rules(program, options)

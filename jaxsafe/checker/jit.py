@@ -55,7 +55,7 @@ class _Checked(eqx.Module):
         except Stopped as stopped:
             collector.add(stopped.fault)
             raise UnsafeError(collector.report(subject)) from None
-        collector.extend(examine(call.jaxpr, options))
+        collector.extend(examine(call.jaxpr, options)[1])
         enforce(collector.groups(), subject, may_raise=True)
         with region(options.ignore):
             return call.run()

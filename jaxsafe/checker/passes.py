@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._internals import canaries, tracing
+from .._internals import canaries, constants, patches, tracing
 from .._internals.absent_device import Answers, answering
 from .._program.passes import Passes, Wrt
 from ..report.finding import STOPPED_TRACING
@@ -55,6 +55,7 @@ def limited_passes(
             with (
                 tracing.inspecting(tracing.CHECKING, Limits(collector, most), as_if_on),
                 answering(answers),
+                patches.applied(*constants.PATCHES),
             ):
                 yield
         except LimitReached as limit:

@@ -109,6 +109,7 @@ class Rule:
             rule to JAX's own eager operations, which no user can rewrite.
         is_advisory: Whether it is left out of `check`, `jit` and the guard's strict modes unless
             it is selected.
+        is_profiled: Whether a profile applies it, although it is advisory.
         tests_may_have: Whether a test may commit it eagerly, to look at its own results.
         prevents_compiling: Whether a program with such an error fails to compile, or takes very
             long to, so that `check --gpu` does not try.
@@ -124,5 +125,6 @@ class Rule:
     fixed: str = ""
     is_about_source: bool = False
     is_advisory: bool = False
+    is_profiled: bool = False
     tests_may_have: bool = False
     prevents_compiling: bool = False

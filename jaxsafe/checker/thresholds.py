@@ -31,6 +31,9 @@ class Thresholds:
         upload_bytes: `host-upload` needs a call to upload this many bytes again,
         copy_bytes: and `buffer-copy` needs it to copy this many,
         repeated_calls: both on this many calls.
+        saved_bytes: `gradient-memory` needs a loop to save this many bytes.
+        product_size: `dtype-promotion` needs a product of this many multiplications.
+        tf32_percent: `matmul-precision` reports a change of this many percent.
 
     Raises:
         ValueError: If one is not a positive integer.
@@ -54,6 +57,9 @@ class Thresholds:
     upload_bytes: int = 4 * 2**20
     copy_bytes: int = 8 * 2**20
     repeated_calls: int = 5
+    saved_bytes: int = 16 * 2**20
+    product_size: int = 2**22
+    tf32_percent: int = 5
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

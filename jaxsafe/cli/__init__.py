@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"jaxsafe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check.add_command(commands.add_parser("check", help="examine a function and its gradient"))
+    check.add_diagnose(commands.add_parser("diagnose", help="find the line behind a bad gradient"))
     run.add_command(commands.add_parser("run", help="run a script and watch it"))
     rule.add_command(commands.add_parser("rule", help="explain a rule"))
     arguments = parser.parse_args(argv)

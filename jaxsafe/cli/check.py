@@ -1,4 +1,4 @@
-"""`jaxsafe check FILE.py[:NAME]`."""
+"""`jaxsafe check FILE.py[:NAME]`, and `jaxsafe diagnose`, which takes the same."""
 
 import argparse
 import contextlib
@@ -32,21 +32,33 @@ def _wrt(text: str) -> int | tuple[int, ...] | None:
     return positions[0] if len(positions) == 1 else positions
 
 
-def add_command(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Examine a function and its gradient, without compiling or running them."
+def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="FILE.py[:NAME]", help="NAME (default: build) returns (fn, args)"
     )
     parser.add_argument(
         "--wrt", type=_wrt, default=0, help="arguments to differentiate: 0 (default), 0,2 or none"
     )
+    add_report_options(parser)
+
+
+def add_diagnose(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Check a function, then run it and its gradient to find a bad value's line."
+    )
+    _add_target(parser)
+    parser.set_defaults(command=_check, tool="diagnose", gpu=None)
+
+
+def add_command(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Examine a function and its gradient, without compiling or running them."
+    _add_target(parser)
     parser.add_argument(
         "--gpu",
         metavar="CARD",
         help="also compile for this card, with no GPU: h100, a100, a100-40gb or a description file",
     )
-    add_report_options(parser)
-    parser.set_defaults(command=_check)
+    parser.set_defaults(command=_check, tool="check")
 
 
 @contextlib.contextmanager
@@ -167,18 +179,21 @@ def _check(arguments: argparse.Namespace) -> int:
     with _stdout_to_stderr():
         _require_preview(arguments)
         fn, args, build = _load(file, name)
+        from .._diagnose.diagnose import diagnose_with
         from .._program.locate import fallback_place, owning
         from ..checker.check import check_with
 
+        examine = diagnose_with if arguments.tool == "diagnose" else check_with
+
         settings = settings_for(arguments, file)  # only now, since the file may register a rule
-        gate = Gate(settings, bool(arguments.write_baseline), ("check", file, f":{name}"))
+        gate = Gate(settings, bool(arguments.write_baseline), (arguments.tool, file, f":{name}"))
         options = settings.options
         if settings.baseline:  # a known loop over elements must not keep the gradient unexamined
             most = dataclasses.replace(options.thresholds, max_differentiated_elements=sys.maxsize)
             options = dataclasses.replace(options, thresholds=most)
         with owning(settings.packages):
             with _blaming("checking the function"):
-                report = check_with(fn, args, arguments.wrt, options, fallback_place(fn, build))
+                report = examine(fn, args, arguments.wrt, options, fallback_place(fn, build))
             report, preview = _with_preview(report, fn, args, arguments, options)
     report = gate.judged(report)
     output = arguments.output and opened_output(arguments.output, file, settings.baseline)

@@ -18,7 +18,7 @@ from .script import run_script
 from .sigterm import STATUS, on_sigterm
 
 if TYPE_CHECKING:
-    from .._guard.guard import Guard
+    from .._guard.session import Session
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,9 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         choices=["profile", "record"],
         default="profile",
         help="profile (the default) grades by cost; with record, one implicit read is an error",
+    )
+    parser.add_argument(
+        "--nans", action="store_true", help="diagnose the first step that makes a NaN or infinity"
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
     parser.add_argument(
@@ -50,29 +53,35 @@ class _Run:
             self._packages += (argv[0].partition(".")[0],)
         output = arguments.output and opened_output(arguments.output, argv[0], settings.baseline)
         self._stream = output or _duplicate(1, 2)
-        self._guard: Guard | None = None
+        self._session: Session | None = None
         self._failure: Exception | None = None
         self.blocks = contextlib.ExitStack()
 
     def start_watching(self) -> None:
         try:
-            from .._guard.guard import Guard
+            from .._guard.session import Session
+            from .._guard.watcher import watching
             from .._program.locate import owning
 
             self.blocks.enter_context(owning(self._packages))
-            guard = Guard(self._arguments.mode, self._options, scope="process")
-            self._guard = self.blocks.enter_context(guard)
+            session = Session(self._arguments.mode, self._options, "process")
+            if self._arguments.nans:
+                from .._diagnose.first_nan import watch_for_nans
+
+                self.blocks.enter_context(watch_for_nans(session))
+            self.blocks.enter_context(watching(session))
+            self._session = session
         except Exception as error:  # it must not come out of the script's `import jax`
             self._failure = error
 
     def _report(self, status: int) -> Report:
-        if self._failure or (self._guard is None and "jax" in sys.modules):
+        if self._failure or (self._session is None and "jax" in sys.modules):
             why = repr(self._failure) if self._failure else "JAX was not imported in the usual way"
             raise CannotRun(f"it could not start watching, so nothing was examined: {why}.")
-        notes = [] if self._guard else ["The script did not import JAX."]
+        notes = [] if self._session else ["The script did not import JAX."]
         if status:
             notes.append(f"The script ended with status {status}; only what ran was examined.")
-        report = self._guard.report if self._guard else Report(watched=Watched())
+        report = self._session.report() if self._session else Report(watched=Watched())
         return dataclasses.replace(report, subject=self._script, notes=(*report.notes, *notes))
 
     def finish(self, status: int) -> int:

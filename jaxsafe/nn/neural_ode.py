@@ -10,11 +10,12 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._program.trace import is_floating
 from ..arrays.basics import describe, is_array_like, on_device, wide
+from ..repair.causes import or_because
 from ..repair.nan_on_error import call_flagged, compiling
 from ..repair.spoiling import spoil
 from .ode import adaptive, devices, fixed, method, times
 from .ode.field import Field, State, Time, euler_step, explicit
-from .ode.solution import ODESolution, ODEStatus
+from .ode.solution import ADVICE, ODESolution, ODEStatus
 
 Times = Float[ArrayLike, " times"] | Sequence[float] | None
 
@@ -218,5 +219,9 @@ def _solve(ode: NeuralODE, given: State, ts: Array | None, args: PyTree) -> ODES
     status = jnp.where((status == 0) & ~is_finite, ODEStatus.NOT_FINITE.value, status)
     status = jnp.where(is_valid, status, ODEStatus.BAD_TIMES.value).astype(jnp.int32)
     # After a failure the states are NaN, and so is their gradient for each of these inputs.
-    ys = spoil(ys, status != 0, jax.tree.leaves((parameters, y0, sources)))
+    failed = jnp.zeros_like(status, bool)
+    for bad, advice in ADVICE.items():
+        what = f"the NeuralODE has failed with the status {bad.name}"
+        failed = or_because(failed, status == bad.value, bad.name, what, advice)
+    ys = spoil(ys, failed, jax.tree.leaves((parameters, y0, sources)))
     return ODESolution(ys, status == 0, status, accepted + rejected, accepted, rejected)

@@ -1,6 +1,7 @@
 """Run a jaxpr with each `eqx.error_if` setting a flag, where it would have called the host."""
 
 import functools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxtyping import Array
 from .._internals import error_checks, jaxprs, meshes, replay
 from .._internals.jaxprs import Equation, Jaxpr
 from .._program.control_flow import Cond, Scan, While
+from .causes import or_because
 from .spoiling import Flag
 
 Flagged = tuple[Flag, list[Any]]
@@ -68,7 +70,13 @@ class Flagger:
     def _open(self, eqn: Equation, failed: Flag, operands: list[Any]) -> Flagged:
         if error_checks.is_check(eqn):
             index, inputs = Cond(eqn).split(operands)
-            return self._run(Cond(eqn).branches[0], failed | (index != 0), inputs)
+            said = error_checks.message_of(eqn)
+            what = f"a check by eqx.error_if has failed{f' ({said})' * bool(said)}"
+            fix = (
+                "Repair what the check names. Called without nan_on_error, the function raises it."
+            )
+            failed = or_because(failed, index != 0, f"{zlib.crc32(what.encode()):x}", what, fix)
+            return self._run(Cond(eqn).branches[0], failed, inputs)
         if eqn.primitive.name == "scan":
             return self._scan(eqn, failed, operands)
         if eqn.primitive.name == "cond":
@@ -129,7 +137,7 @@ class FinalFlagger(Flagger):
         """Raise now for what would otherwise be refused only as the program is lowered."""
         seen = set() if seen is None else seen
         for eqn in jaxprs.opened(jaxpr)[0].eqns:
-            for inner in jaxprs.jaxprs_in(eqn.params):
+            for inner in () if eqn.primitive is self._enclosed else jaxprs.jaxprs_in(eqn.params):
                 if not _is_openable(eqn) and self.has_check(inner):
                     _require_openable(eqn)
                 if id(inner) not in seen:

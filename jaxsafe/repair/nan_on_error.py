@@ -20,6 +20,7 @@ from .._internals.calls import Enclosure, zero_after
 from .._internals.jaxprs import Jaxpr, written_references
 from .._program.trace import is_floating, trace_call
 from ..report import UnsafeWarning
+from .causes import spoiling
 from .flagging import FinalFlagger, Flagger
 from .spoiling import Flag, spoil
 
@@ -33,7 +34,8 @@ def _lower(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
         return replay.replay(jaxpr, inputs, replay.rebind)
     failed, results = flagger.run(jaxpr, inputs)
     # An integer here may be a residual, such as the step count that ends the gradient's loop.
-    return [jnp.where(failed, jnp.nan, x) if is_floating(x) else x for x in results]
+    with spoiling():
+        return [jnp.where(failed, jnp.nan, x) if is_floating(x) else x for x in results]
 
 
 _ENCLOSURE = Enclosure("nan_on_error", _lower)

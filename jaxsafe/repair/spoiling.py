@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, PyTree
 from .._internals import meshes
 from .._internals.error_checks import is_status
 from .._program.trace import is_floating
+from .causes import spoiling
 
 Flag = Bool[Array, ""]
 
@@ -50,4 +51,5 @@ def spoil(results: PyTree, failed: Flag, sources: Sequence[Any]) -> PyTree:
             return jnp.where(failed, jnp.full_like(x, jnp.iinfo(x.dtype).max), x)
         return x & ~failed if x.dtype == bool else x
 
-    return jax.tree.map(leaf, results, is_leaf=is_status)
+    with spoiling():
+        return jax.tree.map(leaf, results, is_leaf=is_status)

@@ -12,6 +12,21 @@ FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
+class SavedBytes:
+    """What one line keeps for the gradient, before XLA's fusion.
+
+    Attributes:
+        file: The path of the user's file.
+        line: The line in it, from 1.
+        bytes: How many bytes.
+    """
+
+    file: str
+    line: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Watched:
     """What a profile saw run.
 
@@ -53,6 +68,8 @@ class Report:
             or a library.
         baselined: How many were left out by a baseline.
         vouches_for: The question that the report answers, which its text states if it is ok.
+        saved: From `diagnose`, the `file`, `line` and `bytes` of what the forward pass keeps for
+            the gradient, largest first.
     """
 
     findings: tuple[Finding, ...] = ()
@@ -62,6 +79,7 @@ class Report:
     suppressed: int = 0
     baselined: int = 0
     vouches_for: str = ""
+    saved: tuple[SavedBytes, ...] = ()
 
     def __post_init__(self) -> None:
         order = lambda f: (SEVERITIES.index(f.severity), -f.cost, -f.count)
@@ -152,6 +170,7 @@ class Report:
                 watched,
                 *left_out,
                 fields.get("vouches_for", ""),
+                tuple(SavedBytes(**row) for row in fields.get("saved", ())),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(

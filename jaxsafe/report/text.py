@@ -11,13 +11,14 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from .finding import SEVERITIES, Finding
-from .units import counted
+from .units import counted, size
 
 if TYPE_CHECKING:
     from .report import Report, Watched
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_SAVED_SHOWN = 5
 _GUTTER = "bold blue"
 _PHASES = {
     "forward": "forward",
@@ -116,18 +117,30 @@ def summary(report: "Report") -> Text:
         verdict, tally = ("nothing was watched", _COLOURS["warning"]), "no JAX program ran"
         return Text.assemble(verdict, f": {tally}{subject}")
     closing = f"\n{_watched(report.watched)}" if report.watched else ""
+    if report.ok and report.vouches_for:
+        closing = f". This says {report.vouches_for}."
     return Text.assemble(verdict, f": {tally}{subject}{closing}")
 
 
 def unfolded(report: "Report", verbose: bool) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
     """The findings and the remarks to show. A profile's notes become one remark."""
     if verbose or report.watched is None:
-        scope = [f"This says {report.vouches_for}."] if report.ok and report.vouches_for else []
-        return report.findings, (*report.notes, *scope)
+        return report.findings, report.notes
     notes = collections.Counter(f.rule for f in report.findings if f.severity == "note")
     rules = ", ".join(f"{count} {rule}" for rule, count in notes.most_common())
     folded = [f"Little is lost to {counted(notes.total(), 'note')} ({rules}); --verbose shows all."]
     return report.errors + report.warnings, (*folded[: len(notes)], *report.notes)
+
+
+def _saved(report: "Report") -> Text:
+    total, shown = sum(row.bytes for row in report.saved), report.saved[:_SAVED_SHOWN]
+    lines = [f"saved for the gradient, before XLA's fusion: {size(total)}"]
+    lines += [f"  {size(row.bytes):>10}  {short_path(row.file)}:{row.line}" for row in shown]
+    if rest := report.saved[_SAVED_SHOWN:]:
+        lines.append(
+            f"  {size(sum(r.bytes for r in rest)):>10}  {counted(len(rest), 'other line')}"
+        )
+    return Text("\n".join(map(printable, lines)))
 
 
 def concise_line(finding: Finding) -> str:
@@ -146,4 +159,5 @@ def show_report(report: "Report", width: int | None = None, verbose: bool = Fals
     findings, remarks = unfolded(report, verbose)
     closing = [Text.assemble(("note: ", _COLOURS["note"]), printable(r)) for r in remarks]
     blocks = [show_finding(finding, width) for finding in findings]
+    blocks += [_saved(report)] if report.saved else []
     return Text("\n\n").join([*blocks, Text("\n").join([*closing, summary(report)])])

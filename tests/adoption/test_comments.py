@@ -30,7 +30,7 @@ def loaded(source, tmp_path):
 def test_a_comment_exempts_its_statement_and_what_that_calls(body, tmp_path):
     f = loaded(f"def f(x):\n    {body}\n    return x\n", tmp_path)
     report = jaxsafe.check(f, f32())
-    assert report.findings == () and str(report).endswith("; 1 suppressed")
+    assert report.findings == () and "; 1 suppressed" in str(report)
     assert watched(jax.jit(f), ones()).findings == ()
     jaxsafe.jit(f)(ones())
 

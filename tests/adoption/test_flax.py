@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxsafe
-from tests.helpers import assert_close, host, normal, setting_up
+from tests.helpers import assert_close, flax_nnx, host, normal, setting_up
 
+nnx = flax_nnx()
 SGD = optax.sgd(0.1, momentum=0.9)
 
 

@@ -75,14 +75,14 @@ def test_a_rules_examples_fail_and_are_fixed_with_the_same_values(name, capfd):
     def rules_of(code):
         code = textwrap.dedent(code).strip()
         assert textwrap.indent(code, "    ") in printed
-        tools = {name: remembering(getattr(jaxsafe, name)) for name in ["check"]}
+        tools = {name: remembering(getattr(jaxsafe, name)) for name in ["check", "diagnose"]}
         scope = {"jax": jax, "jnp": jnp, "np": np, "jaxsafe": type("jaxsafe", (), tools)}
         watched = profiled(exec, compile(code, "example.py", "exec"), scope)
         return {finding.rule for finding in scope.get("report", watched).findings}
 
     is_obsolete = name == "large-constant" and constants_are_arguments()
     assert (name in rules_of(rule.failing)) != is_obsolete and not rules_of(rule.fixed)
-    if calls:
+    if calls and not rule.is_advisory:  # whose fixes are meant to change a value
         with setting_up(), jax.default_device(jax.devices("cpu")[0]):
             before, after = (fn(*args) for fn, args, _ in calls)
             assert_close(after, before)

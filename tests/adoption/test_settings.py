@@ -141,8 +141,6 @@ def test_select_adds_an_advisory_rule_to_a_gate():
         for _ in range(6):
             total(weights)  # here
     assert only(guard.report, "host-upload", "eager").count == 6 and guard.report.watched is None
-    assert "only a run shows them: host-upload" in str(
-        jaxsafe.check(jnp.sin, 1.0, select="host-upload")
-    )
+    assert "shows them: host-upload" in str(jaxsafe.check(jnp.sin, 1.0, select="host-upload"))
     with pytest.raises(ValueError, match="Did you mean 'host-upload'"):
         jaxsafe.jit(select="upload")

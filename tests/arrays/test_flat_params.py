@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 from jaxsafe import FlatParams, flatten
-from tests.helpers import assert_clean, assert_close, host, key, normal, ones, setting_up
+from tests.helpers import assert_clean, assert_close, flax_nnx, host, key, normal, ones, setting_up
 
 
 @pytest.fixture
@@ -82,6 +81,7 @@ def test_reading(mlp):
 
 
 def test_flax():
+    nnx = flax_nnx()
     with setting_up():
         variables = flax.linen.Dense(3).init(key(), ones(2))
         module = nnx.Sequential(

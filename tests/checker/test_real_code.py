@@ -9,10 +9,9 @@ import lineax
 import optax
 import optimistix
 import pytest
-from flax import nnx
 
 import jaxsafe
-from tests.helpers import assert_clean, f32, i32, marker, only, related, setting_up
+from tests.helpers import assert_clean, f32, flax_nnx, i32, marker, only, related, setting_up
 
 KEY = jax.eval_shape(jax.random.key, 0)
 
@@ -157,6 +156,7 @@ def test_flax_linen(logs):
 
 
 def test_flax_nnx_with_state_that_it_mutates():
+    nnx = flax_nnx()
     with setting_up():
         rngs = nnx.Rngs(0)
         layers = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)

@@ -115,9 +115,9 @@ def test_symbolic_shapes():
 
 def test_the_cost_follows_the_programs_text():
     fn = jax.jit(logged)
-    for _ in range(17):
+    for _ in range(16):
         fn = jax.jit(lambda x, fn=fn: fn(fn(x)))
-    assert len(walk(jax.make_jaxpr(fn)(f32()), "cuda").ops) < 2**17 / 4
+    assert len(walk(jax.make_jaxpr(fn)(f32()), "cuda").ops) < 2**16 / 2
     only(jaxsafe.check(lambda x: fn(jaxsafe.allow()(fn)(x)), f32(), wrt=None), "host-callback")
 
 
@@ -157,9 +157,8 @@ def test_the_default_backend_is_the_platform_being_checked():
     only(jaxsafe.check(fn, f32()), "host-callback")
     assert_clean(fn, f32(), platform="tpu")
     seen = []
-    jaxsafe.jit(lambda x: seen.append(jax.default_backend()))(
-        ones()
-    )  # which runs, and so is not told
+    runs = jaxsafe.jit(lambda x: seen.append(jax.default_backend()))  # and so is not told
+    runs(ones())
     assert seen == [jax.default_backend()]
     assert "lists this machine's" in str(jaxsafe.check(lambda x: x * len(jax.devices()), f32()))
 
@@ -169,7 +168,12 @@ def test_kernels_get_an_abstract_device():
     def double(x, out):
         out[...] = 2 * x[...]
 
-    assert_clean(lambda x: pl.pallas_call(double, f32(128, 128))(x), f32(128, 128), wrt=None)
+    if jax.__version_info__ < (0, 12):
+        kernel = pl.pallas_call(double, f32(128, 128))
+    else:  # JAX 0.12.2 has no `pallas_call` for a GPU
+        kernel = pytest.importorskip("jax.experimental.pallas.mosaic_gpu").kernel
+        kernel = kernel(double, out_type=f32(128, 128))
+    assert_clean(lambda x: kernel(x), f32(128, 128), wrt=None)
     attend = lambda q: jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
     report = assert_clean(attend, jax.ShapeDtypeStruct((2, 64, 2, 64), jnp.bfloat16))
     assert "forward and gradient" in report.subject

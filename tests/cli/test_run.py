@@ -182,3 +182,22 @@ finally: print("went on")
         finally:
             process.kill()
     assert process.returncode == 143 and "job.py:2" in out and "went on" not in out
+
+
+def test_nans(run):
+    script = """import functools, jax, jax.numpy as jnp
+@functools.partial(jax.jit, donate_argnums=0)
+def step(state):
+    loss, slope = jax.value_and_grad(lambda w: jnp.sqrt(w * w))(state["w"])
+    best = jnp.where(loss > 99, jnp.minimum(state["best"], loss), state["best"])
+    return {"w": state["w"] - slope, "best": best}
+state = jax.jit(lambda: {"w": jnp.float32(6), "best": jnp.float32(jnp.inf)})()
+for _ in range(20):
+    old, state = state, step(state)
+print(old["w"].is_deleted(), state["w"])
+"""
+    done = run("--nans", "--format", "concise", "sub/job.py", script=script)
+    printed, finding, verdict, _ = done.stdout.splitlines()
+    assert (done.returncode, printed, verdict) == (1, "True nan", "not safe: 1 error in sub/job.py")
+    assert finding.startswith("sub/job.py:4:48: non-finite in step 7, a call of `step`,")
+    assert finding.endswith("it ruins result['w']")

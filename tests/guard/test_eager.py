@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxsafe
-from tests.helpers import ones, only, reading, watched
+from tests.helpers import flax_nnx, ones, only, reading, watched
 
 pytestmark = pytest.mark.jaxsafe(False)
 
@@ -96,6 +95,7 @@ def unpack(x):
 
 
 def build_models(x):
+    nnx = flax_nnx()
     model = eqx.nn.MLP(20, 2, 8, 6, key=jax.random.key(0))
     optax.adam(0.1).init(eqx.filter(model, eqx.is_array))
     return model(x), nnx.Linear(20, 2, rngs=nnx.Rngs(0))(x), repr(model)

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
-from tests.helpers import cpus, installed, marker, ones, only, profiled, watched
+from tests.helpers import cpus, flax_nnx, installed, marker, ones, only, profiled, watched
 
 pytestmark = pytest.mark.jaxsafe(False)
 
@@ -174,6 +173,7 @@ class Counter(eqx.Module):
 
 
 def new_optimisers():
+    nnx = flax_nnx()
     train = nnx.jit(lambda model, optimizer: None)
     model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     for _ in range(4):

@@ -79,6 +79,7 @@ RULE = Rule(
     "warning",
     "XLA may not overwrite an argument that was not donated, so it needs the memory twice.",
     is_advisory=True,
+    is_profiled=True,
     summary="A large argument is copied at each step to change a little of it.",
     failing="""
     store = jax.jit(lambda buffer, slot: buffer.at[slot].set(1.0))

@@ -21,6 +21,7 @@ RULE = Rule(
     "warning",
     "Python takes longer to launch each small operation than the device takes to run it.",
     is_advisory=True,
+    is_profiled=True,
     summary="A line launches many operations one by one, step after step.",
     failing="""
     params, step = [jnp.ones(8)] * 30, jax.jit(lambda params: params)

@@ -52,7 +52,7 @@ def _calls(op: Op) -> bool:
         return False
     # An enclosure's body is listed as it was written only if the program has references. Lowering
     # replaces its checks, and reports any callback that is left.
-    is_enclosed = any(outer.eqn.primitive in Enclosure.primitives for outer in op.lineage())
+    is_enclosed = any(outer.eqn.primitive in Enclosure.lowerings for outer in op.lineage())
     return not (is_error_check(op) and is_enclosed)
 
 

@@ -24,6 +24,7 @@ RULE = Rule(
     "warning",
     "The data crosses the bus to the device every time, which can take longer than the step.",
     is_advisory=True,
+    is_profiled=True,
     summary="The same large host array is uploaded call after call.",
     failing="""
     weights, total = np.ones((1024, 1024), "float32"), jax.jit(lambda w: w.sum())

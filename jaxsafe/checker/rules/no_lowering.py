@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from ..._internals.jaxprs import KERNELS
 from ..._internals.lowering import Outcome
 from ..._program.ir import Op, Program
 from ..rule import Fault, Rule
@@ -21,6 +22,8 @@ def _fault(outcome: Outcome, platform: str, op: Op | None) -> Fault:
         )
         if outcome.name == "check":
             hint = "Wrap the function in checkify.checkify, which returns the error as a value."
+        if outcome.name in KERNELS:
+            hint = f"Write the kernel for a Pallas backend that this JAX has for {platform}."
     else:
         rule = unchecked.RULE
         message = f"`{outcome.name}` could not be lowered for {platform} here ({reason})"

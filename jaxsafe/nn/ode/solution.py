@@ -31,7 +31,7 @@ class ODEStatus(enum.IntEnum):
     SOLVER_FAILED = 4
 
 
-_ADVICE = {
+ADVICE = {
     ODEStatus.BAD_TIMES: "The times must be finite, and ts must be sorted and lie between t0 and "
     "t1. Sort them, or set t0 and t1 to cover them.",
     ODEStatus.MAX_STEPS_REACHED: "The solver ran out of steps. Raise max_steps or loosen rtol and "
@@ -108,4 +108,4 @@ class ODESolution(eqx.Module):
         status, which = ODEStatus(statuses[first]), "The solve failed"
         if first:
             which = f"{len(failures)} of {statuses.size} solves failed, the first at {list(first)}"
-        raise ODEError(f"{which}: {status.name} after {steps[first]} steps. {_ADVICE[status]}")
+        raise ODEError(f"{which}: {status.name} after {steps[first]} steps. {ADVICE[status]}")

@@ -1,0 +1,59 @@
+"""Keep the casts that turn a constant into 0 or infinity, which JAX folds away as it traces."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.interpreters import partial_eval
+from jax._src.lax import lax
+from jax.extend.core import primitives
+
+from . import patches, tracing
+
+
+def is_lost(number: Any, dtype: Any) -> bool:
+    """Whether a number that is neither 0 nor infinite becomes so in a floating type of 16 bits."""
+    is_float = dtype is not None and jax.dtypes.issubdtype(dtype, np.floating)
+    if not is_float or np.dtype(dtype).itemsize > 2:
+        return False
+    if not isinstance(number, int | float | np.ndarray | np.generic) or np.ndim(number):
+        return False
+    if np.asarray(number).dtype.kind not in "if" or not 0 < abs(float(number)) < np.inf:
+        return False
+    with np.errstate(all="ignore"):
+        return abs(float(np.asarray(number).astype(dtype))) in (0, np.inf)
+
+
+def _keep_unfolded(original: Callable[..., Any]) -> Callable[..., Any]:
+    def fold(constants: Any, params: Any, *args: Any) -> Any:
+        if tracing.purpose() == tracing.CHECKING and is_lost(constants[0], params["new_dtype"]):
+            return None
+        return original(constants, params, *args)
+
+    return fold
+
+
+@patches.wrap("jax._src.lax.lax", "_convert_element_type")
+def _keep_unconverted(original: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX converts a number with NumPy, and a tracer with an equation."""
+
+    def convert(operand: Any, new_dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if tracing.purpose() == tracing.CHECKING and is_lost(operand, new_dtype):
+            operand = lax.stage(np.float32(operand))
+        return original(operand, new_dtype, *args, **kwargs)
+
+    return convert
+
+
+PATCHES = (
+    _keep_unconverted,
+    patches.Patch(
+        "the folding rule of convert_element_type",
+        lambda: partial_eval.const_fold_rules[primitives.convert_element_type_p],
+        lambda rule: partial_eval.const_fold_rules.update(
+            {primitives.convert_element_type_p: rule}
+        ),
+        _keep_unfolded,
+    ),
+)
