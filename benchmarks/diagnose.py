@@ -103,10 +103,15 @@ def lines_in(error):
     return lines
 
 
-def debug_nans(fn, is_jitted):
+def debug_nans(fn, is_jitted, infs=False):
     gradient = jax.value_and_grad(fn)
     try:
-        with jax.debug_nans(True), jax.disable_jit(not is_jitted), contextlib.redirect_stdout(None):
+        with (
+            jax.debug_nans(True),
+            jax.debug_infs(infs),
+            jax.disable_jit(not is_jitted),
+            contextlib.redirect_stdout(None),
+        ):
             (jax.jit(gradient) if is_jitted else gradient)(X)
     except FloatingPointError as error:
         return lines_in(error) or [0]
@@ -125,6 +130,7 @@ TOOLS = {
     "`diagnose`": lambda fn: [finding.line for finding in jaxsafe.diagnose(fn, X).errors],
     "`jax_debug_nans`, under `jit`": lambda fn: debug_nans(fn, True),
     "`jax_debug_nans`, with `jit` disabled": lambda fn: debug_nans(fn, False),
+    "the same, with `jax_debug_infs` too": lambda fn: debug_nans(fn, False, True),
     "`checkify.float_checks`": checkified,
 }
 

@@ -1,6 +1,7 @@
 """Open, evaluate and prune jaxprs in the same way on every supported JAX."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,15 +76,23 @@ def jaxprs_in(value: Any) -> Iterator[Jaxpr]:
     """Every jaxpr in an equation's parameters, however they are packed."""
     if is_jaxpr(value):
         yield value
-    elif isinstance(value, Mapping):
-        for item in value.values():
-            yield from jaxprs_in(item)
+        return
+    if isinstance(value, Mapping):
+        items: Iterable[Any] = value.values()
     elif isinstance(value, tuple | list):
-        for item in value:
+        items = value
+    else:
+        fields = getattr(type(value), "__dataclass_fields__", ())
+        items = [getattr(value, name, None) for name in fields]
+    for item in items:
+        if _may_hold_jaxprs(type(item)):  # type: ignore[arg-type]
             yield from jaxprs_in(item)
-    elif hasattr(type(value), "__dataclass_fields__"):
-        for name in type(value).__dataclass_fields__:
-            yield from jaxprs_in(getattr(value, name, None))
+
+
+@functools.cache
+def _may_hold_jaxprs(kind: type) -> bool:
+    is_holder = issubclass(kind, core.Jaxpr | ClosedJaxpr | Mapping | tuple | list)
+    return is_holder or hasattr(kind, "__dataclass_fields__")
 
 
 def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:

@@ -6,6 +6,7 @@ replacement, so it must act as the original unless the current thread has asked 
 
 import contextlib
 import dataclasses
+import functools
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
@@ -52,11 +53,13 @@ class Patch:
 def wrap(owner: str, attribute: str) -> Callable[[Wrapper], Patch]:
     """Register a wrapper of an attribute. `owner`, such as `"module:Class"`, is resolved on use."""
 
+    resolved = functools.cache(lambda: pkgutil.resolve_name(owner))
+
     def register(wrapper: Wrapper) -> Patch:
         return Patch(
             f"{owner}.{attribute}",
-            lambda: vars(pkgutil.resolve_name(owner))[attribute],
-            lambda value: setattr(pkgutil.resolve_name(owner), attribute, value),
+            lambda: vars(resolved())[attribute],
+            lambda value: setattr(resolved(), attribute, value),
             wrapper,
         )
 

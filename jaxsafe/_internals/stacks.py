@@ -156,17 +156,25 @@ with TracebackScope():
     """A traceback of one frame, which marks where a live stack ends and a replayed one begins."""
 
 
+_plain_machinery: dict[int, CodeType] = {}
+"""By id, the code of JAX's that neither replays nor runs a rule. Hashing code is slow."""
+
+
 def true_traceback(replayed: Traceback) -> Traceback:
     """The traceback to record on an equation made now, while JAX replays another."""
     live = _Traceback.get_traceback()
     ran_python = rule_is_root = False
     for code in live.raw_frames()[0]:
+        if id(code) in _plain_machinery:
+            continue
         if not is_machinery(code.co_filename):
             ran_python, rule_is_root = True, False
         elif _is_replay(code):
             return live + _SEPARATOR + replayed if ran_python else replayed
         elif _runs_rule(code.co_name):
             rule_is_root = True
+        else:
+            _plain_machinery[id(code)] = code
     # A trace began after the replay. A rule's belongs to that one call; any other may be cached.
     return live + _SEPARATOR + replayed if rule_is_root else live
 

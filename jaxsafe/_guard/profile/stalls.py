@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -51,6 +52,9 @@ class Stalls:
         self._timeline, self._least = timeline, thresholds.stalled_steps
         self._lines: dict[Hashable, _Line] = {}
         self._thread = _Thread()
+        self._reader = functools.lru_cache(4096)(
+            lambda path: (user_frame(path.stack), acting_library(path.stack))
+        )
 
     def step(self) -> None:
         thread = self._thread
@@ -61,8 +65,7 @@ class Stalls:
 
     def read(self, arrays: Sequence[Any], request: Request, path: CallPath) -> None:
         stack = path.stack
-        timeline, thread, user = self._timeline, self._thread, user_frame(stack)
-        library = acting_library(stack)
+        timeline, thread, (user, library) = self._timeline, self._thread, self._reader(path)
         origin = next(filter(None, map(timeline.origin_of, arrays)), None)
         if library and request.spelling == "block_until_ready" and _is_own(user, origin):
             if timeline.site and (origin or timeline.is_unrecorded):

@@ -60,8 +60,9 @@ class Uploads:
     def step(self, launch: Launch, site: Hashable, path: CallPath, iteration: int) -> None:
         calls = self._calls_without[site]
         is_searched = calls < _SEARCH_EVERY or calls % _SEARCH_EVERY == 0
-        leaves = jax.tree.leaves((launch.args, launch.kwargs)) if is_searched else ()
-        self._calls_without[site] = 0 if self.see(leaves, path, iteration) else calls + 1
+        given = launch.args, launch.kwargs
+        is_found = is_searched and self.see(jax.tree.leaves(given), path, iteration)
+        self._calls_without[site] = 0 if is_found else calls + 1
 
     def see(self, values: Iterable[Any], path: CallPath, iteration: int) -> bool:
         """Returns whether there is a NumPy array among `values` that is worth following."""
