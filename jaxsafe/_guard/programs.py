@@ -14,15 +14,18 @@ from .._internals.stacks import DEFINITION, CallPath, Frame, call_path
 from .._internals.wrappers import applies_primitive
 from .._program.build import build
 from .._program.locate import is_users
+from .._program.loops import is_loop
 from ..checker.allow import allowed_here
 from ..checker.examine import apply_rules, rules_for
 from ..checker.options import Options
 from ..checker.rule import Fault
-from ..checker.rules import unchecked
+from ..checker.rules import host_callback, unchecked
 from ..checker.rules.buffer_copy import SmallUpdate, small_updates
 from .elements import role_of
 from .signatures import codes_of, name_of
 from .weak import WeakIdentityMap
+
+ONLY_TO_LOG = "only in a branch that logs"
 
 
 class _Verdict(NamedTuple):
@@ -34,6 +37,20 @@ class _Verdict(NamedTuple):
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
 
 
+def _with_branch(fault: Fault) -> Fault:
+    """Mark a debug callback under a `cond` that computes nothing: a log of every so many steps."""
+    if fault.rule is not host_callback.RULE or not fault.op or fault.where.is_breakpoint:
+        return fault
+    around = next((op for op in fault.op.lineage() if is_loop(op) or len(op.bodies) > 1), None)
+    if not fault.op.name.startswith("debug") or around is None or is_loop(around):
+        return fault
+    is_used = any(value.users or value.escapes for value in around.outputs)
+    has_quiet_branch = not all(body.ops for body in around.bodies)
+    return (
+        dataclasses.replace(fault, runs=ONLY_TO_LOG) if has_quiet_branch and not is_used else fault
+    )
+
+
 def _verdict(program: JitProgram, options: Options) -> _Verdict:
     known = _verdicts.setdefault(program.jaxpr, {})
     key = options.platform, options.thresholds, rules_for(options)
@@ -41,7 +58,7 @@ def _verdict(program: JitProgram, options: Options) -> _Verdict:
         try:
             with quietly():
                 built = build(program.jaxpr, options.platform)
-                faults = [fault.detached() for fault in apply_rules(built, options)]
+                faults = [_with_branch(fault).detached() for fault in apply_rules(built, options)]
             kept = [f for f in faults if f.where.frames or not f.rule.is_about_source]
             known[key] = _Verdict(kept, list(small_updates(built)))
         except Exception as error:

@@ -29,7 +29,7 @@ from ..report import Finding, Phase, Report
 from ..report.units import counted
 from .elements import Elements, Visited, role_of
 from .profile.profile import Profile
-from .programs import Programs, Ran
+from .programs import ONLY_TO_LOG, Programs, Ran
 from .recompiles import Recompile, Recompiles
 
 Mode = Literal["error", "warn", "record", "profile"]
@@ -58,7 +58,10 @@ class _Recorder:
 
     def record_compiled(self, fault: Fault) -> bool:
         is_librarys = fault.rule is host_callback.RULE and acting_library(fault.where)
-        if self._is_profile and (is_librarys or fault.runs == host_callback.ON_FAILURE):
+        if self._is_profile and fault.runs == ONLY_TO_LOG:
+            hint = "None is needed, as long as that branch is seldom taken."
+            fault = dataclasses.replace(fault, severity="note", hint=hint)
+        elif self._is_profile and (is_librarys or fault.runs == host_callback.ON_FAILURE):
             fault = dataclasses.replace(fault, severity="warning")
         return self.record(fault, "backward" if tracing.is_transposing() else None)
 
@@ -146,11 +149,13 @@ class Session:
 
     def _is_minor(self, found: Recompile) -> bool:
         is_frequent = found.repeats >= self._thresholds.eager_repeats
+        is_in_loop = any(frame.loops for frame in found.fault.where.frames if is_users(frame))
         if found.is_control_flow and (found.is_librarys_own or found.cause is not Cause.BODY):
             # A library's eager loop is the user's to put under jit, if their own loop calls it.
-            is_in_loop = any(frame.loops for frame in found.fault.where.frames if is_users(frame))
             return not (is_frequent and is_in_loop)
         is_rare = found.repeats + 1 < self._thresholds.recompiled_values
+        # Without a loop, it is compiled only as many times as the script spells the call out.
+        is_rare |= not (is_in_loop or is_frequent)
         return found.is_librarys_own or (is_rare and found.cause in _MADE_ANEW)
 
     def on_read(self, arrays: Sequence[Any], request: Request, path: CallPath) -> None:

@@ -131,6 +131,25 @@ def test_eager_dispatch(fn, operations):
     assert f"{operations} operations" in finding.message and finding.count == 20
 
 
+def small_update(leaves, steps):
+    params = [ones(2)] * leaves
+    for _ in range(steps):
+        step(params[0])
+        params = jax.tree.map(lambda p: p - p * p, params)  # here
+
+
+def test_half_as_many_operations_must_repeat_five_times_as_often():
+    finding = only(profiled(small_update, 13, 50), "eager-dispatch", "eager")
+    assert "26 operations" in finding.message and finding.count == 50
+    assert_minor(lambda: small_update(13, 49))
+    assert_minor(lambda: small_update(12, 200))
+
+
+def test_an_eager_loop_is_seen_when_its_first_operation_must_compile():
+    jax.clear_caches()
+    assert only(profiled(nothing_jitted), "eager-dispatch", "eager").count == 20
+
+
 def setup_then_train():
     models = [chain(ones(2)) for _ in range(12)]
     return [step(models[0]) for _ in range(50)]
@@ -245,6 +264,38 @@ def test_recompile_look_alikes():
     loop = repeat(lambda i: jitted(i), 4)
     loop()
     assert_minor(loop)
+
+
+def test_a_few_new_functions_outside_any_loop_are_a_note():
+    def solve():
+        return jax.jit(lambda x: x)(ones())
+
+    report = profiled(lambda: (solve(), solve(), solve(), solve()))
+    assert [(f.rule, f.severity) for f in report.findings] == [("recompile", "note")]
+    assert profiled(repeat(lambda _: solve(), 4)).warnings
+
+
+def log(i):
+    jax.debug.callback(id, i)
+
+
+@pytest.mark.parametrize(
+    ("body", "severity"),
+    [
+        (lambda i, x: (lax.cond(i % 4 == 0, log, lambda _: None, i), x)[1], "note"),
+        (lambda i, x: (lax.cond(i % 4 == 0, lambda: (log(i), 0)[1], lambda: 0), x)[1], "note"),
+        (lambda i, x: (log(i), x)[1], "error"),
+        (lambda i, x: (lax.cond(i % 4 == 0, log, log, i), x)[1], "error"),
+        (lambda i, x: lax.cond(i < 8, lambda: (log(i), x + 1)[1], lambda: x), "error"),
+    ],
+)
+def test_a_branch_that_only_logs_is_a_note_in_a_profile(body, severity):
+    def run():
+        jax.jit(lambda x: lax.fori_loop(0, 8, body, x))(ones())
+
+    grades = lambda report: [f.severity for f in report.findings if f.rule == "host-callback"]
+    assert grades(profiled(run)) == [severity]
+    assert grades(watched(run)) == ["error"]
 
 
 def test_a_librarys_eager_loop_is_the_users_once_their_loop_repeats_it():

@@ -33,6 +33,9 @@ def fit(step, w, n):
     for _ in range(n):
         w, loss = step(w)
         float(loss)
+def check_then_fit(step, w, n):
+    validate(w)
+    fit(step, w, n)
 """)
 
 
@@ -181,6 +184,41 @@ def read_by_another_thread():
 def test_what_costs_little_is_at_most_a_note(fn):
     report = profiled(fn)
     assert is_minor(report), report
+
+
+def animate(read, plot_every):
+    w = ones(8)
+    for i in range(40):
+        w, loss = step(w)
+        read(loss)
+        if i % plot_every == 0:
+            LIBRARY.plot(other(w))
+
+
+def test_printing_adds_nothing_to_a_loop_that_plots_every_step():
+    report = profiled(animate, print, 1)
+    assert [f.severity for f in report.findings] == ["note", "note"]
+    assert all("as for a plot" in f.hint for f in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("read", "plot_every", "severity"),
+    [(print, 2, "warning"), (print, 40, "warning"), (float, 1, "error")],
+)
+def test_a_plot_excuses_no_other_stall(read, plot_every, severity):
+    report = profiled(animate, read, plot_every)
+    assert [f.severity for f in report.errors + report.warnings] == [severity]
+
+
+def test_a_librarys_note_shows_the_read_that_it_repeats():
+    (note,) = profiled(LIBRARY.check_then_fit, step, ones(8), 20).findings
+    assert [place.function for place in related(note, "library")] == ["fit"]
+    assert "progress bar" in note.hint
+
+
+def test_a_single_plot_needs_no_advice():
+    (note,) = profiled(lambda: LIBRARY.plot(other(ones(8)))).findings
+    assert note.hint.startswith("None is needed")
 
 
 def test_a_long_loop_over_elements_is_still_an_error():

@@ -9,13 +9,26 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
+from ..._internals.files import is_machinery
 from ..._internals.stacks import CallPath, Stack
 from ..._program.locate import is_users, user_frame
 from ...checker.allow import allowed_here
 from ...checker.rule import Fault
 from ...checker.rules import eager_dispatch
 from ...checker.thresholds import Thresholds
+
+# A run of half the usual length counts too, if it is repeated this many times as often.
+_SHORT_REPEATS = 5
+
+
+class _Tally(NamedTuple):
+    """The runs of one line that were at least half as long as the threshold."""
+
+    runs: int = 0
+    long_runs: int = 0
+    operations: int = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,11 +37,9 @@ class _Line:
     is_in_loop: bool
     allowed: frozenset[str]
     callers: set["_Line"] = dataclasses.field(default_factory=set)
-    runs: int = 0
-    """How many of its runs were long."""
-    operations: int = 0
+    tally: _Tally = dataclasses.field(default_factory=_Tally)
     iterations: int = 0
-    """How many iterations had such a run."""
+    """How many iterations had a run that counted."""
     latest_iteration: int = -1
 
 
@@ -48,10 +59,11 @@ class Operations:
         self._runs: dict[int, list[_Run]] = {}
         """For each thread, one run for each of the user's lines on its stack, outermost first."""
         self._lines_at = functools.lru_cache(4096)(functools.partial(_lines_at, self._lines))
+        self._source_of = functools.lru_cache(4096)(_source_of)
 
     def launch(self, path: CallPath, name: str, iteration: int) -> None:
         runs = self._runs.setdefault(threading.get_ident(), [])
-        lines, operation = self._lines_at(path, allowed_here(path)), (path, name)
+        lines, operation = self._lines_at(path, allowed_here(path)), (self._source_of(path), name)
         self._leave(runs, lines)
         runs += (_Run(line, operation, iteration) for line in lines[len(runs) :])
         for run in runs:
@@ -74,26 +86,34 @@ class Operations:
         while len(runs) > shared:
             self._end(runs.pop())
 
+    def _counts(self, run: _Run) -> bool:
+        return 2 * run.operations >= self._least
+
+    def _added(self, tally: _Tally, run: _Run) -> _Tally:
+        is_long = run.operations >= self._least
+        return _Tally(tally.runs + 1, tally.long_runs + is_long, tally.operations + run.operations)
+
+    def _is_repeated(self, tally: _Tally) -> bool:
+        return tally.long_runs >= self._repeats or tally.runs >= _SHORT_REPEATS * self._repeats
+
     def _end(self, run: _Run) -> None:
-        if run.operations >= self._least:
+        if self._counts(run):
             line = run.line
-            line.runs += 1
-            line.operations += run.operations
+            line.tally = self._added(line.tally, run)
             line.iterations += line.latest_iteration != run.iteration
             line.latest_iteration = run.iteration
         run.operations = 0
 
     def faults(self, steps: int, iterations: int) -> Iterator[Fault]:
-        totals = {line: (line.runs, line.operations) for line in list(self._lines.values())}
+        totals = {line: line.tally for line in list(self._lines.values())}
         for run in [run for runs in list(self._runs.values()) for run in runs]:
-            if run.operations >= self._least:
-                runs, operations = totals[run.line]
-                totals[run.line] = runs + 1, operations + run.operations
-        found = [line for line in totals if totals[line][0] >= self._repeats and line.is_in_loop]
+            if self._counts(run):
+                totals[run.line] = self._added(totals[run.line], run)
+        found = [line for line in totals if self._is_repeated(totals[line]) and line.is_in_loop]
         # A line is reported for what it launches only if no line that it calls is.
         explained = {caller for line in found for caller in line.callers - {line}}
         for line in found:
-            runs, operations = totals[line]
+            runs, _, operations = totals[line]
             # Building a model repeats too, but all before the first step.
             is_setup = iterations >= self._repeats and line.iterations <= 1
             is_minor = operations < steps or (is_setup and operations < 10_000)
@@ -101,6 +121,11 @@ class Operations:
                 fault = eager_dispatch.fault(operations, runs, line.stack)
                 severity = "note" if is_minor else None
                 yield dataclasses.replace(fault, allowed=line.allowed, severity=severity)  # type: ignore[arg-type]
+
+
+def _source_of(path: CallPath) -> int:
+    """The same for each launch by one expression, though the first takes another path in JAX."""
+    return hash(tuple((f.file, f.span) for f in path.frames if not is_machinery(f.file)))
 
 
 def _lines_at(

@@ -30,9 +30,13 @@ class _Line:
     """Its severity if it stalls on most steps of a loop."""
     is_explicit: bool
     allowed: frozenset[str]
+    is_plot: bool
+    """Whether a library reads an array that the line hands it."""
     after: collections.Counter[Site | None] = dataclasses.field(default_factory=collections.Counter)
     """Its stalls, by the site of the step that it waited for."""
     consecutive: int = 0
+    beside_plots: int = 0
+    """How many of its stalls came after a library was handed an array since the one before."""
     is_followed: bool = False
     """Whether a step has come after one of its reads."""
     others: collections.Counter[Frame] = dataclasses.field(default_factory=collections.Counter)
@@ -45,6 +49,8 @@ class _Thread(threading.local):
         """The first line to read since the latest step: a library's own, and any other."""
         self.shared: set[Frame] = set()
         self.latest_iteration: dict[_Line, int] = {}
+        self.since_plot: set[_Line] | None = None
+        """The lines that have stalled since a library was last handed an array, if one ever was."""
 
 
 class Stalls:
@@ -77,7 +83,10 @@ class Stalls:
             return
         # A library that is handed a number is logging it. One that is handed more is plotting or
         # saving it, which no loop does on most steps without meaning to.
-        is_own = bool(library) and (_is_own(user, origin) or arrays[0].size > 1)
+        is_plot = bool(library) and not _is_own(user, origin) and arrays[0].size > 1
+        is_own = is_plot or (bool(library) and _is_own(user, origin))
+        if is_plot:
+            thread.since_plot = set()
         if (first := thread.stalled.get(is_own)) is not None:
             if not is_own and user not in thread.shared:
                 thread.shared.add(user)
@@ -89,13 +98,19 @@ class Stalls:
         key = user.file, user.line, is_own, (allowed := allowed_here(path))
         if (line := self._lines.get(key)) is None:
             severity = "note" if is_own else severity
-            line = _Line(stack, spelling, severity, request.is_explicit, allowed)
+            line = _Line(stack, spelling, severity, request.is_explicit, allowed, is_plot)
             self._lines[key] = line
         elif severity == "error" and line.severity == "warning":
             line.stack, line.spelling, line.severity = stack, spelling, severity
         line.after[timeline.site] += 1
         since = timeline.iteration - thread.latest_iteration.get(line, -_CONSECUTIVE - 1)
         line.consecutive += since <= _CONSECUTIVE
+        if is_own and line.consecutive == self._least:
+            # A library's first read is often a part of its setup, and not the one that it repeats.
+            line.stack, line.spelling, line.is_plot = stack, spelling, is_plot
+        if thread.since_plot is not None and line not in thread.since_plot:
+            thread.since_plot.add(line)
+            line.beside_plots += 1
         thread.latest_iteration[line] = timeline.iteration
         thread.stalled[is_own] = line
 
@@ -110,7 +125,7 @@ class Stalls:
             elif line.is_followed or not line.is_explicit:
                 frequency = f"on {stalls:,} of {counted(steps, 'step')}"
                 frequency = frequency if 1 < stalls <= steps else "once"
-                fault = host_sync.stall(line.spelling, line.stack, stalls, frequency, "note")
+                fault = _fault(line, stalls, frequency, "note")
                 yield dataclasses.replace(fault, allowed=line.allowed)
 
 
@@ -119,10 +134,18 @@ def _is_own(user: Frame | None, origin: Origin | None) -> bool:
     return origin is None or user in origin.path.stack.frames
 
 
+def _fault(line: _Line, stalls: int, frequency: str, severity: Severity) -> Fault:
+    is_librarys_own = line.severity == "note" and not line.is_plot
+    return host_sync.stall(line.spelling, line.stack, stalls, frequency, severity, is_librarys_own)
+
+
 def _in_loop(line: _Line, stalls: int, sites: list[Site]) -> Fault:
     frequency = f"on {stalls:,} of {counted(sum(site.steps for site in sites), 'step')}"
-    fault = host_sync.stall(line.spelling, line.stack, stalls, frequency, line.severity)
-    hint, here = fault.hint, user_frame(line.stack)
+    # A loop that draws every step waits for the device anyway, so printing too loses nothing more.
+    is_covered = line.severity == "warning" and 2 * line.beside_plots > sum(line.after.values())
+    fault = _fault(line, stalls, frequency, "note" if is_covered else line.severity)
+    hint = host_sync.PLOTTING_HINT if is_covered or line.is_plot else fault.hint
+    here = user_frame(line.stack)
     if wait := next((site.library_wait for site in sites if site.library_wait), None):
         hint += (
             f" The step's jit, from {library_of(wait)}, waits for each call too; jax.jit does not."

@@ -2,7 +2,6 @@ import jax
 
 from ..._internals.stacks import Stack, exception_stack, is_from_replay
 from ..._internals.tracing import read_of_a_tracer
-from ..._program.locate import acting_library
 from ...report import Severity
 from .. import costs
 from ..rule import Fault, Rule
@@ -61,17 +60,23 @@ _STALL_HINTS = {
 }
 _MINOR_HINT = "None is needed, as long as this line stays out of a training loop's every step."
 _LIBRARY_HINT = "If it is frequent, look for an option that turns it off, such as a progress bar."
+PLOTTING_HINT = (
+    "This loop hands an array to a library at most steps, as for a plot, and waits for that. If "
+    "its speed matters, do that, and any printing, only every so many steps."
+)
 _STALL_HINT = (
     "Collect the values in a list and read them after the loop, or read only every so many steps. "
     "To show each step, read the value of an earlier step, which is ready by then."
 )
 
 
-def stall(how: str, stack: Stack, count: int, frequency: str, severity: Severity) -> Fault:
+def stall(
+    how: str, stack: Stack, count: int, frequency: str, severity: Severity, is_librarys_own: bool
+) -> Fault:
     """A line at which Python waited for the step that it had just launched."""
     hint = _STALL_HINTS.get(how, _STALL_HINT)
     if severity == "note":
-        hint = _LIBRARY_HINT if acting_library(stack) else _MINOR_HINT
+        hint = _LIBRARY_HINT if is_librarys_own else _MINOR_HINT
     return Fault(
         rule=RULE,
         message=f"Python waits for the device through {how}",
