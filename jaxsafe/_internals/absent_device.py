@@ -82,12 +82,12 @@ def answering(answers: Answers | None) -> Iterator[None]:
         _thread.answers = before
 
 
-def abstract_gpu(platform: str) -> contextlib.AbstractContextManager[Any]:
+def abstract_gpu(platform: str, card: str = _CARD) -> contextlib.AbstractContextManager[Any]:
     """For lowering a Pallas kernel, which asks which card it is for."""
     mesh = jax.sharding.get_abstract_mesh()
     if platform != "cuda" or mesh.abstract_device is not None:
         return contextlib.nullcontext()
-    device = jax.sharding.AbstractDevice(_CARD, None, "cuda")
+    device = jax.sharding.AbstractDevice(card, None, "cuda")
     return jax.sharding.use_abstract_mesh(
         jax.sharding.AbstractMesh(
             mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from . import names, patches, tracing
 from .absent_device import abstract_gpu
-from .jaxprs import KERNELS, Equation, Jaxpr, constants_as_inputs, evaluate, is_understood, jit
+from .jaxprs import KERNELS, Equation, Jaxpr, constants_as_inputs, is_understood, jit
 
 
 @dataclasses.dataclass
@@ -78,7 +78,7 @@ _recording: contextvars.ContextVar[Lowering | None] = contextvars.ContextVar(
 
 
 @patches.wrap("jax.interpreters.mlir:ModuleContext", "get_backend")
-def _notice_callbacks(original: Callable[..., Any]) -> Callable[..., Any]:
+def notice_callbacks(original: Callable[..., Any]) -> Callable[..., Any]:
     def get_backend(context: Any, optional: bool = False) -> Any:
         if _recording.get() and not optional:
             raise _NeedsBackend
@@ -113,9 +113,10 @@ def _record_targets(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @patches.wrap("jax._src.dispatch", "jaxpr_has_prim_requiring_devices")
-def _need_no_devices(original: Callable[..., bool]) -> Callable[..., bool]:
+def need_no_devices(original: Callable[..., bool]) -> Callable[..., bool]:
     """`custom_partitioning` needs real devices only to be partitioned, which is left out here."""
-    return lambda jaxpr: not _recording.get() and original(jaxpr)
+    is_inspecting = lambda: _recording.get() or tracing.purpose() == tracing.PREVIEWING
+    return lambda jaxpr: not is_inspecting() and original(jaxpr)
 
 
 def _placeholders(context: Any) -> Sequence[Any]:
@@ -199,11 +200,11 @@ def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
         return core.trace_ctx.trace.default_process_primitive(_call, inputs, {"call_jaxpr": flat})
 
     hooks = (
-        _notice_callbacks,
+        notice_callbacks,
         _record_expansions,
         _record_outcomes,
         _record_targets,
-        _need_no_devices,
+        need_no_devices,
     )
     with patches.applied(*hooks), tracing.inspecting(tracing.LOWERING):
         token = _recording.set(lowering)
@@ -217,17 +218,6 @@ def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
         finally:
             _recording.reset(token)
     return lowering
-
-
-def stablehlo_for_cuda(jaxpr: Jaxpr) -> tuple[str, int]:
-    """A closed jaxpr as StableHLO with whole stacks, and the number of devices that it is for."""
-    flat = ClosedJaxpr(constants_as_inputs(jaxpr), ())
-    program = jit(lambda *inputs: evaluate(flat, (), inputs), keep_unused=True)
-    with patches.applied(_notice_callbacks), tracing.inspecting(tracing.PREVIEWING):
-        lowered = program.trace(*flat.in_avals).lower(lowering_platforms=("cuda",))
-    module: Any = lowered.compiler_ir()
-    devices = module.operation.attributes["mhlo.num_partitions"].value
-    return lowered.as_text(debug_info=True), devices
 
 
 def constants_are_arguments() -> bool:

@@ -123,6 +123,10 @@ def is_staging() -> bool:
     return trace is not None
 
 
+def is_of_current_trace(tracer: Any) -> bool:
+    return tracer._trace is core.trace_ctx.trace
+
+
 def concrete(value: Any) -> Any:
     """The array that an eager `grad` or `vmap` computes with, in the place of its tracer."""
     while isinstance(value, jax.core.Tracer):

@@ -3,6 +3,8 @@
 import json
 import os
 import pkgutil
+import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,7 +14,7 @@ from typing import NamedTuple
 
 import jax
 
-from .._internals import gpu_compiler, hlo
+from .._internals import gpu_compiler, hlo, hlo_buffers
 from ..report.preview import PreviewError
 from .cards import Card
 
@@ -23,6 +25,7 @@ class Compiled(NamedTuple):
     module: hlo.Module
     in_graphs: set[str]
     sizes: dict[str, int]
+    allocations: list[hlo_buffers.Allocation]
 
 
 def has_cuda_plugin() -> bool:
@@ -35,8 +38,23 @@ def require_compiler() -> None:
         raise PreviewError(f"preview needs JAX's CUDA plugin, which is not installed. {_INSTALL}")
 
 
-def _failure(card: Card, finished: subprocess.CompletedProcess[str]) -> Exception:
-    said = " ".join(finished.stderr.strip().splitlines()[-1:])[:500]
+def _reason(root: Path, finished: subprocess.CompletedProcess[str]) -> str:
+    """XLA's own words: those of its error, or else of the fatal line in its log."""
+    if (root / "error.txt").exists():
+        return " ".join((root / "error.txt").read_text("utf-8").split())[:1000]
+    fatal = re.findall(r"(?m)^(?:F\d{4} .*?\] |(?=LLVM ERROR|\w+Error: ))(.+)", finished.stderr)
+    if fatal:
+        return fatal[-1][:1000]
+    if finished.returncode < 0:
+        name = signal.Signals(-finished.returncode).name
+        return f"the compiler was ended by {name}" + ", perhaps for lack of memory" * (
+            name == "SIGKILL"
+        )
+    return " ".join(finished.stderr.strip().splitlines()[-1:])[:1000]
+
+
+def _failure(card: Card, root: Path, finished: subprocess.CompletedProcess[str]) -> Exception:
+    said = _reason(root, finished)
     if finished.returncode == gpu_compiler.BAD_CARD:
         return ValueError(f"XLA cannot read the description of {card.name} ({said}). Correct it.")
     if finished.returncode == gpu_compiler.NO_COMPILER:
@@ -49,27 +67,39 @@ def _failure(card: Card, finished: subprocess.CompletedProcess[str]) -> Exceptio
     return error
 
 
-def _read(folder: Path) -> Compiled:
-    # Without the dumps no branch is known to be in a graph, so each one is reported as a wait.
+def read(folder: Path) -> Compiled:
+    """What the compiler left in a folder."""
+    # Without the thunks no branch is known to be in a graph, so each one is reported as a wait.
     text = lambda name: (folder / name).read_text("utf-8") if (folder / name).exists() else ""
-    in_graphs = hlo.in_cuda_graphs(text("thunks.txt"), text("thunk_names.txt"))
-    return Compiled(hlo.Module(text("hlo.txt")), in_graphs, json.loads(text("memory.json")))
+    return Compiled(
+        hlo.Module(text("hlo.txt")),
+        hlo.in_cuda_graphs(text("thunks.txt"), text("thunk_names.txt")),
+        json.loads(text("memory.json")),
+        hlo_buffers.allocations(text("buffers.txt"), text("live_ranges.txt")),
+    )
 
 
-def compile_for(card: Card, modules: Sequence[str]) -> list[Compiled]:
+def compile_for(card: Card, modules: Sequence[str], seconds: int) -> list[Compiled]:
     with tempfile.TemporaryDirectory() as root:
         Path(root, "card.txtpb").write_text(card.description, "utf-8")
         folders = [Path(root, str(i)) for i in range(len(modules))]
         for folder, module in zip(folders, modules):
             folder.mkdir()
             (folder / "module.mlir").write_text(module, "utf-8")
-        finished = subprocess.run(
-            [sys.executable, "-P", gpu_compiler.__file__, root],
-            env=os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        try:
+            finished = subprocess.run(
+                [sys.executable, "-P", gpu_compiler.__file__, root],
+                env=os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""},
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            raise PreviewError(
+                f"XLA's compiler was stopped at the limit of {seconds:,} s. Replace long Python "
+                "loops with lax.scan, or raise the threshold max_compile_seconds."
+            ) from None
         if finished.returncode:
-            raise _failure(card, finished)
-        return list(map(_read, folders))
+            raise _failure(card, Path(root), finished)
+        return list(map(read, folders))

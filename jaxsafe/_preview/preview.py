@@ -5,39 +5,47 @@ from collections.abc import Callable
 from typing import Any
 
 from .._internals.absent_device import Answers
+from .._internals.gpu_lowering import Placement, placement_of, stablehlo_for_cuda
+from .._internals.hlo import UnreadableError
 from .._internals.jaxprs import Jaxpr
-from .._internals.lowering import stablehlo_for_cuda
-from .._program.locate import fallback_place
-from .._program.passes import Wrt, name_of
+from .._program.locate import Place, fallback_place
+from .._program.passes import Passes, Wrt, name_of
 from ..checker.collector import Collector
 from ..checker.options import Options
 from ..checker.passes import Stopped, limited_passes
 from ..checker.thresholds import Thresholds
 from ..report import UnsafeError
-from ..report.preview import PassPreview, Preview
+from ..report.preview import PassPreview, Preview, PreviewError
 from .cards import card_for
+from .collectives import Batch
 from .compiler import compile_for, require_compiler
-from .waits import waits
+from .reading import Call, read_pass
+
+_IS_A_STEP = (
+    "The function donates the argument to differentiate, so it is taken for a whole training "
+    "step, and its gradient was not taken."
+)
 
 
-def _traced(
-    fn: Callable[..., Any], args: tuple[Any, ...], wrt: Wrt, options: Options
-) -> list[Jaxpr]:
-    collector = Collector(options, fallback_place(fn))
-    passes = limited_passes(fn, args, {}, wrt, collector, Answers("cuda"))
+def _programs(passes: Passes, notes: list[str]) -> list[tuple[Jaxpr, Placement]]:
+    call = passes.forward
+    placement = placement_of(call.with_updates, call.inputs)
+    forward = [(call.with_updates, placement)]
+    if not passes.is_differentiable:
+        return forward
+    if not placement.donated.isdisjoint(passes.chosen):
+        notes.append(_IS_A_STEP)
+        return forward
     try:
-        forward = passes.forward.jaxpr
-        if not passes.is_differentiable:
-            return [forward]
-        try:
-            # As cotangents, the results take no memory of their own, and XLA cannot fold them away.
-            return [forward, passes.gradient(seed=lambda results: results).jaxpr]
-        except Exception as error:
-            error.add_note("Pass wrt=None to preview the forward pass alone.")
-            raise
-    except Stopped as stopped:
-        collector.add(stopped.fault)
-        raise UnsafeError(collector.report(name_of(fn))) from None
+        # As cotangents, the results take no memory of their own, and XLA cannot fold them away.
+        gradient = passes.gradient(seed=lambda results: results).jaxpr
+    except Exception as error:
+        error.add_note("Pass wrt=None to preview the forward pass alone.")
+        raise
+    # Each gradient is sharded as its argument is, which is what an update needs.
+    gradients = [placement.inputs[i] for i in passes.chosen]
+    results = [None] * (len(gradient.out_avals) - len(gradients))
+    return [*forward, (gradient, Placement(placement.inputs, [*results, *gradients], set()))]
 
 
 def preview(
@@ -61,22 +69,24 @@ def preview(
 
     Args:
         fn: As for `check`.
-        *args: As for `check`; `jax.ShapeDtypeStruct`s will do. They must be for one device.
-        gpu: `"h100"`, `"a100"`, `"a100-40gb"`, or XLA's description of a card, as text or a path.
-        wrt: As for `check`.
-        thresholds: As for `check`. They limit how much is traced.
+        *args: As for `check`; `jax.ShapeDtypeStruct`s will do. If they are sharded, over an
+            `AbstractMesh` or over any devices, the program is compiled for that many cards.
+        gpu: A card's name, such as `"h100"` or `"b200"`; or XLA's description, as text or a path.
+        wrt: As for `check`. A function that donates that argument is not differentiated.
+        thresholds: As for `check`. They also limit how long the compiler may take.
 
     Returns:
-        For each pass, its memory, its kernels and the places where the host waits.
+        For each pass, its memory by line, its kernels, its collectives and its waits; and a report.
 
     Raises:
-        PreviewError: If the `cuda13` extra is missing, or XLA cannot compile the program.
+        PreviewError: If the `cuda13` extra is missing, or XLA cannot compile the program in time.
         UnsafeError: If the function cannot be traced, as when it reads a traced value.
-        ValueError: If the card is unknown, or the program is sharded.
+        ValueError: If the card is unknown.
     """
     if not callable(fn):
         raise TypeError(f"preview takes a function and its arguments, but got {fn!r:.80} first.")
-    return preview_with(fn, args, gpu, wrt, Options.validated("cuda", (), thresholds))
+    options = Options.validated("cuda", (), thresholds)
+    return preview_with(fn, args, gpu, wrt, options, fallback_place(fn))
 
 
 def preview_with(
@@ -85,27 +95,40 @@ def preview_with(
     gpu: str | os.PathLike[str],
     wrt: Wrt,
     options: Options,
+    fallback: Place,
 ) -> Preview:
-    card = card_for(gpu)
+    card, collector = card_for(gpu), Collector(options, fallback)
     require_compiler()
-    modules, devices = zip(*map(stablehlo_for_cuda, _traced(fn, args, wrt, options)))
-    if max(devices) > 1:
-        raise ValueError(
-            f"preview compiles for one card, but this program is sharded over {max(devices)}. "
-            "Pass unsharded arguments, with the shapes that one device would hold."
-        )
-    passes: list[PassPreview] = []
-    for compiled in compile_for(card, modules):
-        found = waits(compiled, fallback_place(fn), passes[0].waits if passes else None)
-        passes.append(
-            PassPreview(
-                argument_bytes=compiled.sizes["argument"],
-                output_bytes=compiled.sizes["output"],
-                temporary_bytes=compiled.sizes["temp"],
-                fits=sum(compiled.sizes.values()) <= card.memory_bytes,
-                kernels=sum(instruction.is_kernel for instruction, _ in compiled.module.walk()),
-                launches=compiled.module.launches(),
-                waits=tuple(found),
-            )
-        )
-    return Preview(name_of(fn), card.name, card.memory_bytes, *passes)
+    passes = limited_passes(fn, args, {}, wrt, collector, Answers("cuda"))
+    notes: list[str] = []
+    try:
+        programs = _programs(passes, notes)
+    except Stopped as stopped:
+        collector.add(stopped.fault)
+        raise UnsafeError(collector.report(name_of(fn))) from None
+    modules, cards = zip(*(stablehlo_for_cuda(*program, card.name) for program in programs))
+    batch = Batch.of(passes.arrays_by_argument, programs[0][1].inputs, passes.positions)
+    call = Call(card, options, fallback, passes.input_names, batch)
+    figures: list[PassPreview] = []
+    try:
+        compiled = compile_for(card, modules, options.thresholds.max_compile_seconds)
+        for one, count in zip(compiled, cards):
+            read, faults = read_pass(one, count, call, figures[0] if figures else None)
+            collector.extend(faults, in_gradient=bool(figures))
+            figures.append(read)
+    except UnreadableError as error:
+        raise PreviewError(f"{error} Upgrade jaxsafe, or go back to an older JAX.") from error
+    notes += dict.fromkeys(
+        f"An opaque call with the same shapes stands in, without its workspace, at {stand_in}."
+        for one in figures
+        for stand_in in one.stand_ins
+    )
+    return Preview(
+        name_of(fn),
+        card.name,
+        card.memory_bytes,
+        figures[0],
+        figures[1] if figures[1:] else None,
+        cards=max(cards),
+        report=collector.report(f"{name_of(fn)} (compiled for {card.name})", *notes),
+    )

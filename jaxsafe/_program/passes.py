@@ -58,7 +58,7 @@ class Passes:
         self._args = tuple(
             with_floats_traced(a) if i in positions else a for i, a in enumerate(args)
         )
-        self._fn, self._kwargs, self._positions, self._around = fn, kwargs, positions, around
+        self._fn, self._kwargs, self.positions, self._around = fn, kwargs, positions, around
 
     @functools.cached_property
     def forward(self) -> TracedCall:
@@ -88,11 +88,15 @@ class Passes:
         pairs = zip(leaves(self._args), leaves(self._given))
         return [given for traced, given in pairs if Split.of(traced).arrays]
 
+    @property
+    def arrays_by_argument(self) -> list[list[Any]]:
+        return [Split.of(argument).arrays for argument in self._args]
+
     @functools.cached_property
     def chosen(self) -> list[int]:
         """The positions, among the call's arrays, of the floating ones in `args[wrt]`."""
-        arrays = [(i, array) for i, arg in enumerate(self._args) for array in Split.of(arg).arrays]
-        return [n for n, (i, a) in enumerate(arrays) if i in self._positions and has_gradient(a)]
+        arrays = [(i, array) for i, group in enumerate(self.arrays_by_argument) for array in group]
+        return [n for n, (i, a) in enumerate(arrays) if i in self.positions and has_gradient(a)]
 
     @property
     def is_differentiable(self) -> bool:

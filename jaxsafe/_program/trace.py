@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._internals import jaxprs
+from .._internals import jaxprs, nnx, tracing
 from .._internals.jaxprs import Jaxpr
 
 
@@ -81,6 +81,8 @@ class TracedCall:
     jaxpr: Jaxpr
     inputs: list[Any]
     rebuild_result: Callable[[Iterable[Any]], PyTree]
+    with_updates: Jaxpr
+    """`jaxpr`, which also returns the arrays that the call put into its arguments, as NNX does."""
 
     @property
     def output_names(self) -> list[str]:
@@ -97,13 +99,18 @@ class TracedCall:
 def trace_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall:
     """As under `eqx.filter_jit`, the arrays of `fn` and its arguments are traced, and no more."""
     call = Split.of((args, kwargs, fn))
-    rebuilds = []
+    results = []
 
     def flat(*arrays: Any) -> list[Any]:
         args, kwargs, fn = call.rebuild(arrays)
         result = Split.of(fn(*args, **kwargs))
-        rebuilds.append(result.rebuild)
-        return result.arrays
+        results.append((len(result.arrays), result.rebuild))
+        given = set(map(id, arrays))
+        held = jax.tree.leaves((args, kwargs, fn)) if nnx.is_in_use() else []
+        updates = [a for a in held if isinstance(a, jax.core.Tracer) and id(a) not in given]
+        return result.arrays + list(filter(tracing.is_of_current_trace, updates))
 
-    jaxpr = jax.make_jaxpr(flat)(*map(type_only, call.arrays))
-    return TracedCall(jaxpr, call.arrays, rebuilds[0])
+    whole = jax.make_jaxpr(flat)(*map(type_only, call.arrays))
+    count, rebuild = results[0]
+    jaxpr = whole if count == len(whole.out_avals) else jaxprs.with_first_outputs(whole, count)
+    return TracedCall(jaxpr, call.arrays, rebuild, whole)

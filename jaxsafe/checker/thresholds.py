@@ -34,6 +34,9 @@ class Thresholds:
         saved_bytes: `gradient-memory` needs a loop to save this many bytes.
         product_size: `dtype-promotion` needs a product of this many multiplications.
         tf32_percent: `matmul-precision` reports a change of this many percent.
+        serial_steps: `serial-op` reports an operation that becomes a loop of this many steps.
+        gathered_bytes: `all-gather` reports an array of this many bytes.
+        max_compile_seconds: `preview` stops XLA's compiler after this long.
 
     Raises:
         ValueError: If one is not a positive integer.
@@ -60,6 +63,9 @@ class Thresholds:
     saved_bytes: int = 16 * 2**20
     product_size: int = 2**22
     tf32_percent: int = 5
+    serial_steps: int = 256
+    gathered_bytes: int = 2**16
+    max_compile_seconds: int = 600
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checker.options import Options
 from ..checker.rules import rule_named
@@ -20,6 +20,9 @@ from ..report import Report
 from ..report.formats import write_report
 from ..report.preview import Preview, PreviewError
 from .common import CannotRun, Gate, add_report_options, opened_output, settings_for
+
+if TYPE_CHECKING:
+    from .._program.locate import Place
 
 
 def _wrt(text: str) -> int | tuple[int, ...] | None:
@@ -56,7 +59,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu",
         metavar="CARD",
-        help="also compile for this card, with no GPU: h100, a100, a100-40gb or a description file",
+        help="also compile for this card, with no GPU: a name such as h100, or a description file",
     )
     parser.set_defaults(command=_check, tool="check")
 
@@ -157,21 +160,33 @@ def _require_preview(arguments: argparse.Namespace) -> None:
 
 
 def _with_preview(
-    report: Report,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    arguments: argparse.Namespace,
-    options: Options,
-) -> tuple[Report, Preview | None]:
-    if arguments.gpu is None:
-        return report, None
-    from .._preview.preview import preview_with
+    report: Report, compiled: Callable[[], Preview], gpu: str, fallback: "Place"
+) -> tuple[Report, Preview | None, CannotRun | None]:
+    """The check's report with the preview's findings, or with the reason why there are none."""
+    from ..checker.collector import Collector
+    from ..checker.rules import unchecked
 
     if any(rule_named(finding.rule).prevents_compiling for finding in report.errors):
-        note = f"It was not compiled for {arguments.gpu}. Repair the errors first."
-        return dataclasses.replace(report, notes=(*report.notes, note)), None
-    with _blaming(f"compiling for {arguments.gpu}"):
-        return report, preview_with(fn, args, arguments.gpu, arguments.wrt, options)
+        note = f"It was not compiled for {gpu}. Repair the errors first."
+        return dataclasses.replace(report, notes=(*report.notes, note)), None, None
+    try:
+        with _blaming(f"compiling for {gpu}"):
+            preview = compiled()
+    except CannotRun as failure:
+        collector = Collector(Options(), fallback)
+        collector.add(unchecked.not_compiled(str(failure)))
+        findings = report.findings + collector.findings()
+        return dataclasses.replace(report, findings=findings), None, failure
+    # The check has found every callback, and says more about what both have found.
+    known = {(finding.rule, finding.file, finding.line) for finding in report.findings}
+    is_new = lambda f: f.rule != "host-callback" and (f.rule, f.file, f.line) not in known
+    joined = dataclasses.replace(
+        report,
+        findings=(*report.findings, *filter(is_new, preview.report.findings)),
+        notes=tuple(dict.fromkeys(report.notes + preview.report.notes)),
+        suppressed=max(report.suppressed, preview.report.suppressed),
+    )
+    return joined, preview, None
 
 
 def _check(arguments: argparse.Namespace) -> int:
@@ -180,23 +195,31 @@ def _check(arguments: argparse.Namespace) -> int:
         _require_preview(arguments)
         fn, args, build = _load(file, name)
         from .._diagnose.diagnose import diagnose_with
+        from .._preview.preview import preview_with
         from .._program.locate import fallback_place, owning
         from ..checker.check import check_with
 
         examine = diagnose_with if arguments.tool == "diagnose" else check_with
 
         settings = settings_for(arguments, file)  # only now, since the file may register a rule
-        gate = Gate(settings, bool(arguments.write_baseline), (arguments.tool, file, f":{name}"))
+        # A run without --gpu must not take the preview's entries in a baseline for stale ones.
+        tool = "preview" if arguments.gpu else arguments.tool
+        gate = Gate(settings, bool(arguments.write_baseline), (tool, file, f":{name}"))
         options = settings.options
         if settings.baseline:  # a known loop over elements must not keep the gradient unexamined
             most = dataclasses.replace(options.thresholds, max_differentiated_elements=sys.maxsize)
             options = dataclasses.replace(options, thresholds=most)
         with owning(settings.packages):
+            place, wrt, gpu = fallback_place(fn, build), arguments.wrt, arguments.gpu
             with _blaming("checking the function"):
-                report = examine(fn, args, arguments.wrt, options, fallback_place(fn, build))
-            report, preview = _with_preview(report, fn, args, arguments, options)
-    report = gate.judged(report)
+                report, preview, failure = examine(fn, args, wrt, options, place), None, None
+            if gpu:
+                compiled = lambda: preview_with(fn, args, gpu, wrt, options, place)
+                report, preview, failure = _with_preview(report, compiled, gpu, place)
+    report = gate.judged(report, has_finished=not gpu or preview is not None)
     output = arguments.output and opened_output(arguments.output, file, settings.baseline)
     with output or contextlib.nullcontext(sys.stdout) as stream:
         write_report(report, arguments.format, stream, preview, arguments.verbose)
-    return gate.status(report, preview)
+    if failure:
+        raise failure
+    return gate.status(report)

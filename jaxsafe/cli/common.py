@@ -13,7 +13,6 @@ from ..checker.thresholds import Thresholds
 from ..report import Report
 from ..report.finding import leaves_unexamined
 from ..report.formats import FORMATS
-from ..report.preview import Preview
 
 
 class CannotRun(Exception):
@@ -98,14 +97,13 @@ class Gate:
             complete = {self._run} if is_complete else set()
             remarks.append(baseline.write({self._run: report.findings}, complete))
         elif self._is_writing:
-            remarks.append("The baseline was left as it was, since the script did not finish.")
+            remarks.append("The baseline was left as it was, since the run did not finish.")
         elif is_complete:
             remarks += baseline.stale(report.findings, {self._run})
         return dataclasses.replace(baseline.applied(report), notes=(*report.notes, *remarks))
 
-    def status(self, report: Report, preview: Preview | None = None) -> int:
-        is_too_large = preview is not None and not preview.fits
-        return int(not report.ok or is_too_large or (self._strict and bool(report.warnings)))
+    def status(self, report: Report) -> int:
+        return int(not report.ok or (self._strict and bool(report.warnings)))
 
 
 def opened_output(output: str, *inputs: str | Path | None) -> TextIO:

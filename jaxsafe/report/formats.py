@@ -16,12 +16,13 @@ def write_report(
     from rich.console import Console
 
     from .github import annotations
+    from .preview_text import show_figures
     from .sarif import sarif
     from .text import concise, show_report
 
     if hasattr(stream, "reconfigure"):  # source lines may hold what the stream cannot encode
         stream.reconfigure(errors="backslashreplace")
-    after = f"\n{preview}\n" if preview else ""
+    after = f"\n{show_figures(preview)}\n" if preview else ""
     if form == "text":
         console = Console(file=stream)
         width = console.width if console.is_terminal else None

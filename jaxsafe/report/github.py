@@ -4,6 +4,7 @@ import os
 
 from .finding import Finding
 from .preview import Preview
+from .preview_text import show_figures
 from .report import Report
 from .text import details, printable, summary, unfolded
 
@@ -32,6 +33,5 @@ def annotations(report: Report, preview: Preview | None = None, verbose: bool = 
     findings, remarks = unfolded(report, verbose)
     closing = f"::notice title=jaxsafe::{_data(*remarks, *summary(report).plain.splitlines())}"
     if preview:
-        command = "notice" if preview.fits else "error"
-        closing += f"\n::{command} title=jaxsafe preview::{_data(*repr(preview).splitlines())}"
+        closing += f"\n::notice title=jaxsafe preview::{_data(*show_figures(preview).splitlines())}"
     return "\n".join([*map(_annotation, findings), closing])

@@ -1,11 +1,11 @@
+"""What a preview found."""
+
 import dataclasses
-import html
 import json
+from typing import Literal
 
-from .finding import Finding
-from .units import size
-
-_JAX_SHARE = 0.75  # what JAX takes of a card unless told otherwise
+from .finding import Finding, Phase
+from .report import Report
 
 
 class PreviewError(RuntimeError):
@@ -21,8 +21,68 @@ class PreviewError(RuntimeError):
 
 
 @dataclasses.dataclass(frozen=True)
+class PeakBytes:
+    """What one line, or one argument, holds on a card at a program's peak.
+
+    Attributes:
+        file: The path of the user's file.
+        line: The line in it, from 1. For an argument or padding, where the function is.
+        bytes: How many bytes.
+        kind: `"temporary"`, `"result"`, `"argument"`, or `"padding"` for what XLA has reserved and
+            does not use at the peak.
+        name: An argument's path, such as `params['embedding']`.
+        saved: Whether the forward pass made it, and keeps it for the gradient.
+    """
+
+    file: str
+    line: int
+    bytes: int
+    kind: Literal["temporary", "result", "argument", "padding"] = "temporary"
+    name: str = ""
+    saved: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """One exchange among the cards.
+
+    Attributes:
+        kind: XLA's name, such as `"all-gather"`, `"all-reduce"` or `"reduce-scatter"`.
+        bytes: On one card and for one run, the larger of what it takes and what it gives.
+        file: The path of the user's file.
+        line: The line in it, from 1.
+        count: How often one call runs it. A loop of unknown length counts as one step.
+        frequency: `"once"`, `"per loop step"` or `"only in one branch"`.
+        phase: `"forward"` or `"backward"`.
+    """
+
+    kind: str
+    bytes: int
+    file: str
+    line: int
+    count: int
+    frequency: str
+    phase: Phase
+
+
+@dataclasses.dataclass(frozen=True)
+class LineLaunches:
+    """The kernels that one line launches in one call.
+
+    Attributes:
+        file: The path of the user's file.
+        line: The line in it, from 1.
+        launches: How many.
+    """
+
+    file: str
+    line: int
+    launches: int
+
+
+@dataclasses.dataclass(frozen=True)
 class PassPreview:
-    """One program, as compiled for the card.
+    """One program, as compiled for the card. Every figure is for one card.
 
     ```python
     one = jaxsafe.PassPreview(1024, 1024, 512, fits=True, kernels=2, launches=2, waits=())
@@ -33,10 +93,17 @@ class PassPreview:
         argument_bytes: The memory of its arguments and captured arrays.
         output_bytes: That of its results.
         temporary_bytes: That of everything between.
-        fits: Whether the three together fit in the card's memory.
+        fits: Whether `memory_bytes` fit in the card's memory.
         kernels: The fusions, library calls and copies in the program.
         launches: How many of them one call runs. A loop of unknown length counts as one step.
-        waits: The places where the host waits for the device.
+        waits: The places where the host waits for the device, or the device for the host.
+        donated_bytes: The memory of the results that reuse that of donated arguments.
+        peak: What is in memory at the peak, largest first. It adds up to `memory_bytes`.
+        timeline: The bytes in use over the course of the program, at up to 200 points.
+        collectives: The exchanges among the cards, those that move the most first.
+        launches_by_line: The `launches`, by the user's line, most first.
+        stand_ins: The place of each call that could not be compiled, and why. The figures are
+            those of an opaque call with the same operands and results.
     """
 
     argument_bytes: int
@@ -46,11 +113,17 @@ class PassPreview:
     kernels: int
     launches: int
     waits: tuple[Finding, ...]
+    donated_bytes: int = 0
+    peak: tuple[PeakBytes, ...] = ()
+    timeline: tuple[int, ...] = ()
+    collectives: tuple[Collective, ...] = ()
+    launches_by_line: tuple[LineLaunches, ...] = ()
+    stand_ins: tuple[str, ...] = ()
 
     @property
     def memory_bytes(self) -> int:
         """All the memory that it needs."""
-        return self.argument_bytes + self.output_bytes + self.temporary_bytes
+        return self.argument_bytes + self.output_bytes + self.temporary_bytes - self.donated_bytes
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,6 +141,8 @@ class Preview:
         gpu_bytes: The card's memory.
         forward: The function.
         gradient: Its results and its gradient together; `None` if there is no gradient to take.
+        cards: How many cards it was compiled for.
+        report: The findings of both passes.
     """
 
     subject: str
@@ -75,6 +150,8 @@ class Preview:
     gpu_bytes: int
     forward: PassPreview
     gradient: PassPreview | None = None
+    cards: int = 1
+    report: Report = Report()  # noqa: RUF009  (it is frozen; and an old pickle needs the default)
 
     @property
     def fits(self) -> bool:
@@ -91,35 +168,15 @@ class Preview:
         Returns:
             An object with `version`, `fits` and the preview's attributes.
         """
-        return json.dumps({"version": 1, "fits": self.fits, **dataclasses.asdict(self)}, indent=2)
-
-    def _lines(self, name: str, one: PassPreview) -> list[str]:
-        from .text import short_path
-
-        verdict = "fits" if one.fits else "DOES NOT FIT"
-        if one.fits and one.memory_bytes > _JAX_SHARE * self.gpu_bytes:
-            verdict += " only with a higher XLA_PYTHON_CLIENT_MEM_FRACTION"
-        places = (f"{short_path(w.file)}:{w.line}: {w.message} ({w.frequency})" for w in one.waits)
-        return [
-            f"{name}:",
-            f"  memory   {size(one.memory_bytes)}, of which temporaries are "
-            f"{size(one.temporary_bytes)}: {verdict}",
-            f"  kernels  {one.kernels:,}, in {one.launches:,} launches",
-            *[f"  wait     {place}" for place in places],
-            *["  waits    none"] * (not one.waits),
-        ]
+        fields = dataclasses.asdict(self) | {"report": json.loads(self.report.to_json())}
+        return json.dumps({"version": 1, "fits": self.fits, **fields}, indent=2)
 
     def __repr__(self) -> str:
-        from .text import printable
+        from .preview_text import show_preview
 
-        lines = [f"{self.subject}, compiled for {self.gpu} ({size(self.gpu_bytes)})"]
-        lines += self._lines("forward", self.forward)
-        if self.gradient:
-            lines += self._lines("gradient", self.gradient)
-        else:
-            lines.append("gradient: not taken")
-        lines.append("These are the compiler's figures, with autotuning off. They are not timings.")
-        return "\n".join(map(printable, lines))
+        return show_preview(self)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        from .html import preview_html
+
+        return preview_html(self)

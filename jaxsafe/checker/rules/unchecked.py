@@ -31,6 +31,15 @@ def absent_library(error: Exception) -> Fault:
     )
 
 
+def not_compiled(why: str) -> Fault:
+    return Fault(
+        rule=RULE,
+        message=f"there is no preview, since {why}",
+        hint="Repair what the error names. The other findings do not depend on it.",
+        kind="preview",
+    )
+
+
 def cut_short(by: Fault) -> Fault:
     return Fault(
         rule=RULE,
