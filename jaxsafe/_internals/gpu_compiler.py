@@ -4,8 +4,8 @@ It is a process of its own since JAX loads its CUDA plugin without a card only w
 CPU alone, which must not be done to the caller; and since the compiler may abort or hang.
 
 FOLDER holds `card.txtpb`, and a subfolder with `module.mlir` for each program. Into each subfolder
-go `hlo.txt`, `memory.json` and those of `DUMPS` that XLA wrote. A failure's reason goes into
-`FOLDER/error.txt`.
+go `hlo.txt`, `memory.json`, `stand_ins.json` and those of `DUMPS` that XLA wrote. A failure's
+reason goes into `FOLDER/error.txt`.
 """
 
 import json
@@ -23,36 +23,33 @@ DUMPS = {
     "buffers.txt": "*-buffer-assignment.txt",
     "live_ranges.txt": "*-live-range.txt",
 }
-STAND_IN = "jaxsafe_stand_in"
-"""The frontend attribute of a call that stands in for another. It holds the reason, in hex."""
-PARTITIONED_STAND_IN = "JaxsafeStandIn"
+FIRST_STAND_IN = 2**40
+"""A stand-in is a callback whose index is this, plus that of its reason in `stand_ins.json`."""
+UNLOWERED = "JaxsafeUnlowered"
+"""The target of a call that needs a stand-in, for the reason in its `backend_config`."""
+CUSTOM_PARTITIONED = "JaxsafePartitioned"
+"""The target of a call that needs one with the shapes that a card holds."""
 _CARDS_IN_A_HOST = 8
 _DEVICELESS_CUDNN = {
     "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"
 }
 _KERNELS = re.compile(r"__cudnn|__gpu\$xla\.gpu\.triton|triton_kernel_call|mosaic_gpu")
+_reasons: list[str] = []
 
 
 class _Failure(Exception):
     """Its arguments are the exit status and the reason."""
 
 
-def stand_in_for(call: Any, reason: str) -> None:
+def _stand_in_for(call: Any, reason: str) -> None:
     """Make a custom call into one that XLA compiles whatever its shapes, and cannot see into."""
     from jax.extend.mlir import ir
 
-    number = lambda bits, value: ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), value)
-    index = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), 0)
-    short = " ".join(reason.strip().split("\n\n")[0].split())[:300]
-    for name, value in {
-        "call_target_name": ir.StringAttr.get("xla_ffi_python_gpu_callback"),
-        "api_version": number(32, 4),
-        "backend_config": ir.DictAttr.get({"index": index}),
-        "mhlo.frontend_attributes": ir.DictAttr.get(
-            {STAND_IN: ir.StringAttr.get(short.encode().hex())}
-        ),
-    }.items():
-        call.attributes[name] = value
+    index = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), FIRST_STAND_IN + len(_reasons))
+    _reasons.append(" ".join(reason.strip().split("\n\n")[0].split())[:300].rstrip("."))
+    call.attributes["call_target_name"] = ir.StringAttr.get("xla_ffi_python_gpu_callback")
+    call.attributes["api_version"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4)
+    call.attributes["backend_config"] = ir.DictAttr.get({"index": index})
     if "mhlo.backend_config" in call.attributes:
         del call.attributes["mhlo.backend_config"]
 
@@ -81,7 +78,7 @@ def _partition(shapes: Any, shardings: Any, result: Any, result_sharding: Any, _
             f"  return {', '.join(f'%r#{i}' for i in range(len(results)))} : {given} }}"
         )
         reason = "it is sharded by custom_partitioning, which needs the real cards"
-        stand_in_for(_custom_calls(module)[0], reason)
+        _stand_in_for(_custom_calls(module)[0], reason)
         return mlir.module_to_bytecode(module), shardings, result_sharding
 
 
@@ -110,14 +107,17 @@ def _custom_calls(module: Any) -> list[Any]:
     return calls
 
 
+def _target(call: Any) -> str:
+    return call.attributes["call_target_name"].value
+
+
 def _blamed(calls: list[Any], reason: str) -> list[Any]:
     """The calls whose target an error names; or else those that hold a kernel to be compiled."""
-    target = lambda call: call.attributes["call_target_name"].value
     is_missing = re.search("No (FFI handler|registered implementation)", reason)
-    named = [c for c in calls if is_missing and re.search(rf" {re.escape(target(c))} ", reason)]
+    named = [c for c in calls if is_missing and re.search(rf" {re.escape(_target(c))} ", reason)]
     library = "__cudnn" if "cudnn" in reason.lower() else ""
-    kernels = [call for call in calls if _KERNELS.match(target(call))]
-    return named or [call for call in kernels if target(call).startswith(library)] or kernels
+    kernels = [call for call in calls if _KERNELS.match(_target(call))]
+    return named or [call for call in kernels if _target(call).startswith(library)] or kernels
 
 
 def _compile(folder: Path, card: str) -> Any:
@@ -131,8 +131,11 @@ def _compile(folder: Path, card: str) -> Any:
         count = module.operation.attributes["mhlo.num_partitions"].value
         devices, calls = _devices(card, count), _custom_calls(module)
         flags: Any = {"xla_gpu_autotune_level": 0, "xla_dump_to": str(folder / "dump")}
-        if any("__cudnn" in call.attributes["call_target_name"].value for call in calls):
-            flags |= _DEVICELESS_CUDNN
+        for call in calls:
+            if _target(call) == UNLOWERED:
+                _stand_in_for(call, call.attributes["backend_config"].value)
+            elif "__cudnn" in _target(call):
+                flags |= _DEVICELESS_CUDNN
         while True:
             options = compiler.get_compile_options(1, count, [range(count)], flags)
             # As under `jit`, XLA chooses each sharding that the program leaves open.
@@ -146,8 +149,7 @@ def _compile(folder: Path, card: str) -> Any:
                 if not (blamed := _blamed(calls, str(error))):
                     raise _Failure(REFUSED, error) from None
                 for call in blamed:
-                    target = call.attributes["call_target_name"].value
-                    stand_in_for(call, f"XLA cannot compile {target} here: {error}")
+                    _stand_in_for(call, f"XLA cannot compile {_target(call)} here: {error}")
                 flags = {name: flags[name] for name in flags.keys() - _DEVICELESS_CUDNN}
                 shutil.rmtree(folder / "dump", ignore_errors=True)
 
@@ -156,6 +158,7 @@ def _write(program: Any, folder: Path) -> None:
     stats, kinds = program.get_compiled_memory_stats(), ("argument", "output", "alias", "temp")
     sizes = {kind: getattr(stats, f"{kind}_size_in_bytes") for kind in kinds}
     (folder / "memory.json").write_text(json.dumps(sizes))
+    (folder / "stand_ins.json").write_text(json.dumps(_reasons))
     (folder / "hlo.txt").write_text(program.hlo_modules()[0].to_string(), "utf-8")
     for name, pattern in DUMPS.items():
         for dumped in (folder / "dump").glob(pattern):
@@ -168,7 +171,7 @@ def _main(root: Path) -> int:
 
     xla_bridge.register_plugin_callbacks(
         lambda c_api: xla_client.register_custom_call_partitioner(
-            PARTITIONED_STAND_IN,
+            CUSTOM_PARTITIONED,
             lambda sharding, *_: sharding,
             _partition,
             lambda *_: None,

@@ -74,9 +74,10 @@ def placement_of(jaxpr: Jaxpr, arrays: Sequence[Any]) -> Placement:
 
 
 def sharding_of(array: Any) -> Any:
-    is_traced = isinstance(array, jax.core.Tracer)
-    sharding = None if is_traced else getattr(array, "sharding", None)
-    return sharding if isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1 else None
+    """An array's sharding, if it says more than that the array is on one device."""
+    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    is_spread = isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1
+    return sharding if is_spread or getattr(sharding, "memory_kind", "") == "pinned_host" else None
 
 
 def _partitioned_stand_in(lower: Callable[[Any], Any], context: Any) -> Any:
@@ -95,7 +96,7 @@ def _partitioned_stand_in(lower: Callable[[Any], Any], context: Any) -> Any:
     call: Any = getattr(results[0], "owner", None)
     target = getattr(call, "call_target_name", None)
     if target is not None and target.value == "CustomSPMDPartitioning":
-        call.attributes["call_target_name"] = ir.StringAttr.get(gpu_compiler.PARTITIONED_STAND_IN)
+        call.attributes["call_target_name"] = ir.StringAttr.get(gpu_compiler.CUSTOM_PARTITIONED)
     return results
 
 
@@ -105,9 +106,10 @@ def _kernel_or_stand_in(lower: Callable[[Any], Any], context: Any, operands: Any
             return lower(context)
     except Exception as error:
         types = [mlir.aval_to_ir_type(context.module_context, aval) for aval in context.avals_out]
-        call = private_mlir.custom_call("", result_types=types, operands=operands)
-        gpu_compiler.stand_in_for(call, f"JAX cannot lower this Pallas kernel here: {error}")
-        return call.results
+        reason = f"JAX cannot lower this Pallas kernel here: {error}"
+        return private_mlir.custom_call(
+            gpu_compiler.UNLOWERED, result_types=types, operands=operands, backend_config=reason
+        ).results
 
 
 @patches.wrap("jax._src.interpreters.mlir", "lower_per_platform")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import names
-from .gpu_compiler import STAND_IN
+from .gpu_compiler import FIRST_STAND_IN
 
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
 _CALLED = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
@@ -159,14 +159,14 @@ class Instruction:
         return not (is_free or self.collective or self.target == "AllocateBuffer")
 
     @property
-    def stands_in(self) -> str | None:
-        """Why it has taken the place of a call that could not be compiled."""
-        reason = self._found(rf'{STAND_IN}="(\w*)"') if self.opcode == "custom-call" else None
-        return reason and bytes.fromhex(reason).decode()
+    def stand_in(self) -> int | None:
+        """Its number, if it has taken the place of a call that could not be compiled."""
+        index = int(self._found(r"backend_config=\{index = (\d+)") or 0)
+        return index - FIRST_STAND_IN if index >= FIRST_STAND_IN else None
 
     @property
     def is_callback(self) -> bool:
-        return bool(re.search(r"python\w*callback", self.target)) and not self.stands_in
+        return bool(re.search(r"python\w*callback", self.target)) and self.stand_in is None
 
     @property
     def runs_on_host(self) -> bool:

@@ -59,9 +59,10 @@ def allocations(assignment: str, live_ranges: str) -> list[Allocation]:
             if not (match := _VALUE.match(line)):
                 raise UnreadableError("buffers")
             key = match[1], _position(match[2])
-            if key in spans:  # not so for a value of the host's own computation
-                where, (start, end) = (int(match[4]), int(match[3])), spans[key]
-                found[-1].buffers.append(Buffer(*key, *where, start, end, schedule.get(start, "")))
+            if key not in spans:
+                raise UnreadableError("live ranges")
+            where, (start, end) = (int(match[4]), int(match[3])), spans[key]
+            found[-1].buffers.append(Buffer(*key, *where, start, end, schedule.get(start, "")))
     if not has_any or (found and not any(allocation.buffers for allocation in found)):
         raise UnreadableError("buffers")
     return found

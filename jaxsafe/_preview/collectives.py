@@ -65,7 +65,7 @@ def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _split_axis(sharding: Any) -> int | None:
-    return next((i for i, axes in enumerate(sharding.spec if sharding else ()) if axes), None)
+    return next((i for i, axes in enumerate(getattr(sharding, "spec", ())) if axes), None)
 
 
 def _samples(arrays: dict[int, Any], shardings: Sequence[Any]) -> int | None:

@@ -26,6 +26,8 @@ class Compiled(NamedTuple):
     in_graphs: set[str]
     sizes: dict[str, int]
     allocations: list[hlo_buffers.Allocation]
+    stand_ins: list[str]
+    """The reason for each."""
 
 
 def has_cuda_plugin() -> bool:
@@ -76,6 +78,7 @@ def read(folder: Path) -> Compiled:
         hlo.in_cuda_graphs(text("thunks.txt"), text("thunk_names.txt")),
         json.loads(text("memory.json")),
         hlo_buffers.allocations(text("buffers.txt"), text("live_ranges.txt")),
+        json.loads(text("stand_ins.json")),
     )
 
 

@@ -25,6 +25,10 @@ _IS_A_STEP = (
     "The function donates the argument to differentiate, so it is taken for a whole training "
     "step, and its gradient was not taken."
 )
+_HAS_STAND_INS = (
+    "Where a kernel could not be compiled, an opaque call with the same shapes stands in. The "
+    "kernel's own workspace is not counted."
+)
 
 
 def _programs(passes: Passes, notes: list[str]) -> list[tuple[Jaxpr, Placement]]:
@@ -118,11 +122,8 @@ def preview_with(
             figures.append(read)
     except UnreadableError as error:
         raise PreviewError(f"{error} Upgrade jaxsafe, or go back to an older JAX.") from error
-    notes += dict.fromkeys(
-        f"An opaque call with the same shapes stands in, without its workspace, at {stand_in}."
-        for one in figures
-        for stand_in in one.stand_ins
-    )
+    if any(one.stand_ins for one in figures):
+        notes.append(_HAS_STAND_INS)
     return Preview(
         name_of(fn),
         card.name,

@@ -1,7 +1,6 @@
 """Turn one compiled pass into its figures and its faults."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -63,9 +62,9 @@ def _memory_faults(needed: int, peak: Peak, lines: Lines, card: Card) -> Iterato
         yield device_memory.beyond_pool(needed, card.memory_bytes, *pool)
 
 
-def _stand_ins(flow: Dataflow, lines: Lines) -> tuple[str, ...]:
-    calls = (instruction for instruction, _ in flow.module.walk() if instruction.stands_in)
-    said = {lines.place(call)[:2]: re.sub(r"\.$", "", call.stands_in or "") for call in calls}
+def _stand_ins(compiled: Compiled, lines: Lines) -> tuple[str, ...]:
+    numbered = ((call, call.stand_in) for call, _ in compiled.module.walk())
+    said = {lines.place(call)[:2]: compiled.stand_ins[n] for call, n in numbered if n is not None}
     return tuple(f"{short_path(file)}:{line}: {why}" for (file, line), why in said.items())
 
 
@@ -92,7 +91,7 @@ def read_pass(
         timeline=peak.timeline,
         collectives=collectives(flow, lines),
         launches_by_line=launches_by_line(module, lines),
-        stand_ins=_stand_ins(flow, lines),
+        stand_ins=_stand_ins(compiled, lines),
     )
     return figures, [
         *_memory_faults(needed, peak, lines, call.card),

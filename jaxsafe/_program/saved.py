@@ -9,7 +9,7 @@ from .ir import Op, Program, Value, shape_of
 
 class Saved(NamedTuple):
     op: Op
-    """The operation that made it; the loop itself, for a carry."""
+    """The operation that made it; for a carry, the one that makes the next."""
     value: Value
     nbytes: int
     loop: Op | None
@@ -24,7 +24,11 @@ def saved_values(program: Program) -> list[Saved]:
     """The values that forward operations make and transposed ones use, without the arguments."""
     stacked: dict[Value, Saved] = {}
     scans = [op for op in program.ops if op.name == "scan" and op.bodies and not op.is_transposed]
-    carried = {v: op for op in scans for v in Scan(op.eqn).split(op.bodies[0].inputs)[1]}
+    carried = {}
+    for loop in scans:
+        body, scan = loop.bodies[0], Scan(loop.eqn)
+        for old, new in zip(scan.split(body.inputs)[1], scan.split_results(body.outputs)[0]):
+            carried[old] = new.producer or loop
     for loop in scans:  # outer ones first
         _, ys = Scan(loop.eqn).split_results(list(zip(loop.outputs, loop.eqn.outvars)))
         for value, var in ys:

@@ -80,6 +80,9 @@ def test_a_rules_examples_fail_and_are_fixed_with_the_same_values(name, capfd):
         watched = profiled(exec, compile(code, "example.py", "exec"), scope)
         return {finding.rule for finding in scope.get("report", watched).findings}
 
+    if "jaxsafe.preview" in rule.failing:  # tests/preview runs these, with XLA's GPU compiler
+        assert textwrap.indent(textwrap.dedent(rule.fixed).strip(), "    ") in printed
+        return
     is_obsolete = name == "large-constant" and constants_are_arguments()
     assert (name in rules_of(rule.failing)) != is_obsolete and not rules_of(rule.fixed)
     if calls and not rule.is_advisory:  # whose fixes are meant to change a value

@@ -21,7 +21,7 @@ def test_it_says_what_to_install(monkeypatch, capfd):
 @pytest.mark.parametrize(
     ("gpu", "error", "says"),
     [
-        ("h10", ValueError, "'h10'.*a100, a100-40gb, h100"),
+        ("h10", ValueError, "'h10'.*a100, .*h100, .*h200"),
         ("gpu_device_info { core_count: 1 }", ValueError, "device_memory_size"),
         (0, TypeError, "gpu.*0"),
     ],

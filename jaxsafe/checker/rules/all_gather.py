@@ -20,16 +20,17 @@ RULE = Rule(
     is_advisory=True,
     summary="A sharded batch or activation is gathered onto every card.",
     failing="""
-    mesh = jax.sharding.AbstractMesh((4,), ("batch",), (jax.sharding.AxisType.Auto,))
-    rows = jax.NamedSharding(mesh, jax.P("batch"))
-    x = jax.ShapeDtypeStruct((256, 512), "float32", sharding=rows)
-    report = jaxsafe.preview(jnp.fft.rfft, x, wrt=None).report
+    mesh = jax.sharding.AbstractMesh((4,), ("cards",), (jax.sharding.AxisType.Auto,))
+    by_row = jax.NamedSharding(mesh, jax.P("cards"))
+    x = jax.ShapeDtypeStruct((256, 512), "float32", sharding=by_row)
+    report = jaxsafe.preview(lambda x: jnp.fft.rfft(x, axis=0), x, wrt=None).report
     """,
     fixed="""
-    mesh = jax.sharding.AbstractMesh((4,), ("batch",), (jax.sharding.AxisType.Auto,))
-    rows = jax.NamedSharding(mesh, jax.P("batch"))
-    x = jax.ShapeDtypeStruct((256, 512), "float32", sharding=rows)
-    spectrum = jax.shard_map(jnp.fft.rfft, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec)
-    report = jaxsafe.preview(spectrum, x, wrt=None).report
+    mesh = jax.sharding.AbstractMesh((4,), ("cards",), (jax.sharding.AxisType.Auto,))
+    by_column = jax.NamedSharding(mesh, jax.P(None, "cards"))
+    x = jax.ShapeDtypeStruct((256, 512), "float32", sharding=by_column)
+    spec = by_column.spec
+    f = jax.shard_map(lambda x: jnp.fft.rfft(x, axis=0), mesh=mesh, in_specs=spec, out_specs=spec)
+    report = jaxsafe.preview(f, x, wrt=None).report
     """,
 )

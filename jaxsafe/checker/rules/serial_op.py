@@ -2,8 +2,8 @@ from ...report.units import counted
 from ..rule import Fault, Rule
 
 _HINTS = {
-    "scatter": "A GPU has no atomic write wider than 64 bits. Use a narrower type, write the real "
-    "and imaginary parts apart, or pass unique_indices=True if no place is written twice.",
+    "scatter": "A GPU has no atomic write wider than 64 bits. Use a narrower type, or write the "
+    "real and imaginary parts apart.",
 }
 
 
