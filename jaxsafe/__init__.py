@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .arrays.labels import onecold as onecold
     from .arrays.labels import onehot as onehot
     from .arrays.one_hot import OneHot as OneHot
+    from .arrays.per_field import per_field as per_field
     from .checker.allow import allow as allow
     from .checker.check import assert_safe as assert_safe
     from .checker.check import check as check
@@ -58,6 +59,7 @@ _EXPORTS = {
     "nn": "",
     "onecold": ".arrays.labels",
     "onehot": ".arrays.labels",
+    "per_field": ".arrays.per_field",
     "preview": "._preview.preview",
 }
 __all__ = list(_EXPORTS)

@@ -25,12 +25,14 @@ from . import (
     eager,
     error_checks,
     events,
+    gpu_compiler,
     names,
     patches,
     probes,
     replay,
     tracing,
 )
+from .gpu_lowering import Placement, stablehlo_for_cuda
 from .jaxprs import Equation, Jaxpr, is_understood, jaxprs_in, jit, opened
 from .lowering import lower
 from .quiet import in_fresh_thread
@@ -38,7 +40,7 @@ from .requests import request_at
 from .stacks import call_path, exception_stack, read_stack
 from .wrappers import applies_primitive, as_written
 
-CHECKING, WATCHING, REPAIRING = "checking", "watching", "repairing"
+CHECKING, WATCHING, REPAIRING, PREVIEWING = "checking", "watching", "repairing", "previewing"
 
 _Test = Callable[[], bool]
 _SCALAR = jax.ShapeDtypeStruct((), "float32")
@@ -159,6 +161,12 @@ def _lowering() -> bool:
         and bool(factorised and factorised.uses_host_lapack)
         and replay.is_expanded(jaxpr.eqns[0])
     )
+
+
+@_canary("what a preview needs a stand-in for", PREVIEWING)
+def _stand_ins() -> bool:
+    jaxpr = _traced(probes.unlowerable_kernel.bind, _SCALAR)
+    return gpu_compiler.UNLOWERED in stablehlo_for_cuda(jaxpr, Placement([None], [], set()), "-")[0]
 
 
 @_canary("constants that do not survive 16 bits", CHECKING)

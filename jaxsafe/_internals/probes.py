@@ -59,6 +59,9 @@ def control_flow(x: Any) -> Any:
 
 unlowerable, expanded = Primitive("jaxsafe_unlowerable"), Primitive("jaxsafe_expanded")
 unlowerable.def_abstract_eval(lambda x: x)
+unlowerable_kernel = Primitive("pallas_call")
+unlowerable_kernel.def_abstract_eval(lambda x: x)
+mlir.register_lowering(unlowerable_kernel, lambda context, x: context.refused)
 expanded.def_abstract_eval(lambda x: x)
 mlir.register_lowering(
     expanded, mlir.lower_fun(lambda x: jax.pure_callback(abs, x, x), multiple_results=False)

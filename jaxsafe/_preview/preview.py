@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from .._internals import canaries
 from .._internals.absent_device import Answers
 from .._internals.gpu_lowering import Placement, placement_of, stablehlo_for_cuda
 from .._internals.hlo import UnreadableError
@@ -13,6 +14,7 @@ from .._program.passes import Passes, Wrt, name_of
 from ..checker.collector import Collector
 from ..checker.options import Options
 from ..checker.passes import Stopped, limited_passes
+from ..checker.rules import unchecked
 from ..checker.thresholds import Thresholds
 from ..report import UnsafeError
 from ..report.preview import PassPreview, Preview, PreviewError
@@ -104,6 +106,7 @@ def preview_with(
     card, collector = card_for(gpu), Collector(options, fallback)
     require_compiler()
     passes = limited_passes(fn, args, {}, wrt, collector, Answers("cuda"))
+    collector.extend(map(unchecked.blind, canaries.blind_spots(canaries.PREVIEWING)))
     notes: list[str] = []
     try:
         programs = _programs(passes, notes)

@@ -1,6 +1,7 @@
 """Trace a call from nothing but the types of its arrays."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._internals import jaxprs, nnx, tracing
+from .._internals import jaxprs, tracing
 from .._internals.jaxprs import Jaxpr
 
 
@@ -106,7 +107,7 @@ def trace_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         result = Split.of(fn(*args, **kwargs))
         results.append((len(result.arrays), result.rebuild))
         given = set(map(id, arrays))
-        held = jax.tree.leaves((args, kwargs, fn)) if nnx.is_in_use() else []
+        held = jax.tree.leaves((args, kwargs, fn)) if "flax.nnx" in sys.modules else []
         updates = [a for a in held if isinstance(a, jax.core.Tracer) and id(a) not in given]
         return result.arrays + list(filter(tracing.is_of_current_trace, updates))
 

@@ -1,58 +1,22 @@
 """`FlatParams`: a vector whose parts have names. `layout.py` maps the names to positions."""
 
 import functools
-import math
 import operator
-import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Inexact, PyTree
+from jaxtyping import Array, Bool, Inexact, PyTree
 
-from .basics import describe, is_array_like, is_integer, making_constants, on_device
+from . import positions
+from .basics import describe, is_array_like, making_constants, on_device, wide
 from .layout import Field, Layout, spell
-from .ravel import ravel
-from .sharding import axes_of, partitioned, split_over
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _split(data: Inexact[Array, "*batch n"], layout: Layout) -> list[Array]:
-    """Cut the vector into its fields, each with its own shape and dtype."""
-    # The gradient of one split is one concatenate. With a slice per field, it would be a
-    # zero-padded copy of the whole vector per field.
-    fields = [leaf for leaf in layout.leaves if isinstance(leaf, Field)]
-    data = partitioned(lambda data: data, split_over(axes_of(data)[:-1]), data)
-    pieces = jax.lax.split(data, [f.size for f in fields], data.ndim - 1) if fields else ()
-    return [
-        piece.reshape(data.shape[:-1] + field.shape).astype(field.dtype or data.dtype)
-        for piece, field in zip(pieces, fields)
-    ]
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _slice(data: Array, start: Array, size: int) -> Array:
-    """A range of the vector. `start` is traced, so all ranges of one size share a compilation."""
-    cut = lambda data, start: jax.lax.dynamic_slice_in_dim(data, start, size, -1)
-    return partitioned(cut, split_over(axes_of(data)[:-1]), data, start)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _update(data: Array, start: Array, value: Array, field: Field, adds: bool) -> Array:
-    """Write `value` into the field at `start`, or add it to the field if `adds`."""
-
-    def update(data: Array, start: Array, value: Array) -> Array:
-        batch = data.shape[:-1]
-        value = jnp.broadcast_to(value, batch + field.shape)
-        value = value.reshape(*batch, field.size).astype(data.dtype)
-        value = value + _slice(data, start, field.size) if adds else value
-        return jax.lax.dynamic_update_slice_in_dim(data, value, start, -1)
-
-    return partitioned(update, split_over(axes_of(data)), data, start, value)
+from .ravel import cut, ravel, split
+from .updates import At
 
 
 def _arithmetic(op: Callable[[Any, Any], Array], reflected: bool = False) -> Callable[..., Any]:
@@ -60,7 +24,7 @@ def _arithmetic(op: Callable[[Any, Any], Array], reflected: bool = False) -> Cal
 
     def method(self: "FlatParams", other: Any) -> "FlatParams":
         if isinstance(other, FlatParams):
-            _require_same_layout(self._layout, other._layout)
+            self._layout.require_same(other._layout)
             other = other.data
         elif not is_array_like(other):
             return NotImplemented
@@ -71,12 +35,15 @@ def _arithmetic(op: Callable[[Any, Any], Array], reflected: bool = False) -> Cal
     return method
 
 
-def _require_same_layout(mine: Layout, theirs: Layout) -> None:
-    if mine != theirs:
-        raise ValueError(
-            f"These FlatParams have different layouts: {mine.first_difference(theirs)}. "
-            "Flatten both from trees of one structure."
-        )
+def _unless_a_field(method: Callable[..., Any]) -> Any:
+    """A method whose name, such as `norm`, gives a field of that name if there is one."""
+
+    @functools.wraps(method)
+    def get(self: "FlatParams") -> Any:
+        name = method.__name__
+        return self[name] if name in self._layout.children else method.__get__(self)
+
+    return property(get)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -97,7 +64,7 @@ class FlatParams:
     __array_ufunc__ = None  # makes NumPy arrays defer to the operators below
     _data: Any
     _layout: Layout
-    # The cached result of `_split`, and the trace that it was computed in.
+    # The cached result of `split`, and the trace that it was computed in.
     _leaves: tuple[Any, list[Any]] | None
     # For a view such as `p.layers`: the whole parameters, and the index of the view's first leaf.
     # A view's `_data` is None.
@@ -134,7 +101,7 @@ class FlatParams:
             return self._data
         root, first = self._origin
         with making_constants():
-            return _slice(root.data, root._layout.offsets[first], self._layout.size)
+            return cut(root.data, root._layout.offsets[first], self._layout.size)
 
     def _checked(self) -> "FlatParams":
         if np.shape(self._data)[-1:] != (self._layout.size,):
@@ -176,7 +143,7 @@ class FlatParams:
         if self._leaves and self._leaves[0] == trace:
             return self._leaves[1]
         data = self.data if self._origin else self._checked().data
-        arrays = iter(_split(on_device(data), self._layout))
+        arrays = iter(split(on_device(data), self._layout))
         leaves = [next(arrays) if isinstance(x, Field) else x.value for x in self._layout.leaves]
         if isinstance(self._data, jax.core.Tracer):
             object.__setattr__(self, "_leaves", (trace, leaves))
@@ -220,10 +187,6 @@ class FlatParams:
 
     def _part(self, name: Any) -> "FlatParams":
         """A view of the named part, which copies nothing until its data or leaves are read."""
-        if isinstance(name, slice | list | jax.Array | np.ndarray):
-            raise TypeError(
-                f"Expected a name, but got {describe(name)}. For positions, index .data."
-            )
         layout, first = self._layout.find(name)
         root, start = self._origin or (self._checked(), 0)
         return FlatParams(None, layout, (root, start + first))
@@ -237,25 +200,57 @@ class FlatParams:
         ```
 
         Args:
-            name: A key, a path such as `"layers[0].weight"`, or a tuple of keys.
+            name: A key, a path such as `"layers[0].weight"`, a tuple of keys, or a slice of
+                a list.
 
         Returns:
-            The value of a leaf, or the `FlatParams` of a container.
+            The value of a leaf, an `nnx.Variable`, or the `FlatParams` of a container. For a
+                Hessian or a Jacobian, those rows, whose columns are named in turn.
 
         Raises:
             KeyError: If there is no such name.
-            TypeError: If `name` is a slice, a list or an array. For positions, index `.data`.
+            TypeError: If `name` is a list or an array, or slices what is not a list or a tuple.
         """
+        if isinstance(self._data, FlatParams):
+            return self._rows(name)
+        is_sequence = self._layout.container in (list, tuple)
+        if is_sequence and isinstance(name, slice) and name.step not in (None, 1):
+            return self._like(self.unflatten()[name])
         part = self._part(name)
-        return part if part._layout.children else part.unflatten()
+        layout = part._layout
+        is_whole = not layout.children or layout.is_boxed_array or layout.container is FlatParams
+        return part.unflatten() if is_whole else part
+
+    def _rows(self, name: Any) -> Any:
+        """Some rows of a matrix, which JAX gives as a `FlatParams` whose data is a `FlatParams`."""
+        try:
+            layout, first = self._layout.find(name)
+        except KeyError:
+            if not isinstance(name, tuple) or len(name) != 2:
+                raise
+            return self[name[0]][name[1]]
+        inner, later = self._data, 0
+        while isinstance(inner, FlatParams):
+            inner, later = inner.data, later + 1
+        start, axis, field = self._layout.offsets[first], inner.ndim - 1 - later, layout.only_field
+        rows = jax.lax.slice_in_dim(inner, start, start + layout.size, axis=axis)
+        if field:
+            rows = rows.reshape(rows.shape[:axis] + field.shape + rows.shape[axis + 1 :])
+        columns = jax.tree.map(lambda _: rows, self._data)
+        return columns if field else FlatParams(columns, layout)
+
+    def _like(self, tree: PyTree) -> "FlatParams":
+        """Flatten a pytree whose fields have this one's batch axes."""
+        return FlatParams(
+            *ravel(tree, (self._origin[0] if self._origin else self)._data.shape[:-1])
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__slots__ or name.startswith("__"):
             raise AttributeError(name)
         if name in self._layout.children:
             return self[name]
-        node = self._layout.structure.node_data()
-        if node and name in getattr(node[0], "__dataclass_fields__", ()):  # a static field
+        if name in getattr(self._layout.container, "__dataclass_fields__", ()):  # a static field
             return getattr(self.unflatten(), name)
         names = ", ".join(map(str, self._layout.children)) or "none"
         raise AttributeError(f"These parameters have no {name!r}. The names are: {names}.")
@@ -265,15 +260,87 @@ class FlatParams:
 
     def __iter__(self) -> Iterator[Any]:
         """As the flattened container would: the keys of a dict, and otherwise the children."""
-        node = self._layout.structure.node_data()
         names = self._layout.children
-        return iter(names) if node and issubclass(node[0], dict) else map(self.__getitem__, names)
+        is_dict = issubclass(self._layout.container, dict)
+        return iter(names) if is_dict else map(self.__getitem__, names)
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self._layout.children if isinstance(item, str) else item in iter(self)
+
+    @_unless_a_field
+    def keys(self) -> list[Any]:
+        """The names of the outermost parts, in the order of the vector.
+
+        ```python
+        assert jaxsafe.flatten({"w": jnp.ones(2), "b": 1.0}).keys() == ["b", "w"]
+        ```
+
+        Returns:
+            The keys of a dict, the fields of a module, or the indices of a list.
+        """
+        return list(self._layout.children)
+
+    @_unless_a_field
+    def values(self) -> list[Any]:
+        """The outermost parts.
+
+        ```python
+        assert jaxsafe.flatten({"a": 1.0, "b": 2.0}).values() == [1, 2]
+        ```
+
+        Returns:
+            `p[key]` for each of `keys`.
+        """
+        return [self[key] for key in self._layout.children]
+
+    @_unless_a_field
+    def items(self) -> list[tuple[Any, Any]]:
+        """The outermost parts, with their names.
+
+        ```python
+        assert jaxsafe.flatten({"a": 1.0}).items() == [("a", 1)]
+        ```
+
+        Returns:
+            `(key, p[key])` for each of `keys`.
+        """
+        return [(key, self[key]) for key in self._layout.children]
+
+    @_unless_a_field
+    def merge(
+        self, other: "FlatParams | Mapping[Any, Any] | None" = None, /, **fields: Any
+    ) -> "FlatParams":
+        """Add outermost fields, or replace them by others of any shape. `p | other` does the same.
+
+        ```python
+        p = jaxsafe.flatten({"w": jnp.ones(2)})
+        assert p.merge(b=0.0) == p | jaxsafe.flatten({"b": 0.0})
+        assert p.merge(b=0.0).data.tolist() == [0, 1, 1]
+        ```
+
+        Args:
+            other: A mapping, or the `FlatParams` of one. Where a name is in both, it wins.
+            **fields: More fields. With no batch axes of their own, they gain this one's.
+
+        Returns:
+            The `FlatParams` of the merged mapping.
+
+        Raises:
+            TypeError: If either side is not a mapping.
+            ValueError: If their batch axes do not broadcast.
+        """
+        return _merged(self, other, OrderedDict(fields))
+
+    def __or__(self, other: Any) -> "FlatParams":
+        if not isinstance(other, FlatParams | Mapping):
+            return NotImplemented
+        return _merged(self, other)
 
     def __len__(self) -> int:
         return len(self._layout.children)
 
     @property
-    def at(self) -> "_At":
+    def at(self) -> At:
         """`p.at[name].set(value)` and `p.at[name].add(value)` give an updated copy.
 
         `value` is a scalar or an array of the field's shape; for a container, a scalar, a vector or
@@ -289,7 +356,7 @@ class FlatParams:
             TypeError: If the part is not in the vector, or its dtype cannot hold the value's.
             ValueError: If the value has another shape or structure.
         """
-        return _At(self)
+        return At(self)
 
     def select(self, *names: Any) -> "FlatParams":
         """Copy some parts into a vector of their own.
@@ -303,13 +370,22 @@ class FlatParams:
             *names: Keys or paths, as for `p[name]`.
 
         Returns:
-            A `FlatParams` of only those parts, each under the name given, in that order.
+            A `FlatParams` of only those parts, each under the name given, in that order. It
+                keeps the batch axes.
 
         Raises:
             KeyError: If there is no such name.
-            TypeError: If a name is a slice, a list or an array.
+            TypeError: If a name is a list or an array.
+            ValueError: If two names share a leaf, which the result would hold twice.
         """
-        return flatten(OrderedDict((name, self._part(name).unflatten()) for name in names))
+        owners: dict[int, int] = {}
+        for number, (layout, first) in enumerate(map(self._layout.find, names)):
+            for leaf in range(first, first + len(layout.leaves)):
+                if (owner := owners.setdefault(leaf, number)) != number:
+                    raise ValueError(
+                        f"{names[owner]!r} and {names[number]!r} overlap. Select each part once."
+                    )
+        return self._like(OrderedDict((name, self._part(name).unflatten()) for name in names))
 
     def labels(self) -> list[str]:
         """Name every position in the vector.
@@ -322,10 +398,9 @@ class FlatParams:
         Returns:
             The `label` of each position, in order.
         """
-        fields = self._layout.fields()
-        return [_label(path, at) for path, field, _ in fields for at in np.ndindex(field.shape)]
+        return positions.all_labels(self._layout)
 
-    def label(self, position: int) -> str:
+    def label(self, position: int | Array) -> str:
         """Name one position in the vector.
 
         ```python
@@ -334,20 +409,15 @@ class FlatParams:
         ```
 
         Args:
-            position: A Python or NumPy integer. A negative one counts from the end.
+            position: An integer, such as `argmax` gives. A negative one counts from the end.
 
         Returns:
             The path of the field and the index in it, such as `"layers[0].weight[1, 2]"`.
 
         Raises:
-            IndexError: If `position` is out of range, or is not such an integer.
+            IndexError: If `position` is out of range, or is not an integer.
         """
-        size = self._layout.size
-        if not is_integer(position) or not -size <= position < size:
-            raise IndexError(f"The position {position!r} is not in a vector of length {size}.")
-        position %= size
-        path, field, start = next(f for f in self._layout.fields() if position < f[2] + f[1].size)
-        return _label(path, np.unravel_index(position - start, field.shape))
+        return positions.label_at(self._layout, position)
 
     def position(self, label: Any) -> int | slice:
         """Find a name in the vector: the inverse of `label`.
@@ -367,21 +437,90 @@ class FlatParams:
             KeyError: If there is no such name.
             IndexError: If the field has no such element.
         """
-        element = isinstance(label, str) and re.fullmatch(r"(.*)\[(\d+(?:, *\d+)*)\]", label)
-        at: tuple[int, ...] = ()
-        try:
-            layout, first = self._layout.find(label)
-        except KeyError:  # not a name, but perhaps the name of an array followed by an index
-            if not element or self._layout.find(element[1])[0].children:
-                raise
-            layout, first = self._layout.find(element[1])
-            at = tuple(map(int, element[2].split(",")))
-        start, field = self._layout.offsets[first], _only_field(layout)
-        if not at and (field is None or field.shape):
-            return slice(start, start + layout.size)
-        if field is None or len(at) != len(field.shape) or any(map(operator.ge, at, field.shape)):
-            raise IndexError(f"{label!r} is not an element of {layout.leaves[0]}.")
-        return start + sum(i * math.prod(field.shape[n + 1 :]) for n, i in enumerate(at))
+        return positions.position_of(self._layout, label)
+
+    @_unless_a_field
+    def block(self, matrix: Any, rows: Any, columns: Any) -> Inexact[Array, "*batch rows columns"]:
+        """A named block of a matrix whose last two axes both follow this vector.
+
+        ```python
+        p = jaxsafe.flatten({"b": jnp.zeros(1), "w": jnp.ones(2)})
+        hessian = jax.hessian(lambda p: jnp.sum(p.b * p.w**2))(p)
+        assert p.block(hessian, "b", "w").tolist() == [[2, 2]] == hessian["b"]["w"].tolist()
+        ```
+
+        Args:
+            matrix: An array, or what `jax.hessian` or `jax.jacobian` gives for a `FlatParams`.
+            rows: A name, as for `p[name]`.
+            columns: Likewise.
+
+        Returns:
+            The block, as a matrix.
+
+        Raises:
+            KeyError: If there is no such name.
+            ValueError: If the matrix has another size.
+        """
+        matrix, layout = _plain(matrix), self._layout
+        if matrix.shape[-2:] != (layout.size,) * 2:
+            raise ValueError(
+                f"Expected a {layout.size} by {layout.size} matrix, but got {describe(matrix)}."
+            )
+        for axis, (part, first) in zip((-2, -1), map(layout.find, (rows, columns))):
+            start = layout.offsets[first]
+            matrix = jax.lax.slice_in_dim(matrix, start, start + part.size, axis=axis)
+        return matrix
+
+    @_unless_a_field
+    def norm(self, ord: float = 2) -> Array:
+        """The norm of the vector, computed in float32 at least.
+
+        ```python
+        assert jaxsafe.flatten({"a": 3.0, "b": 4.0}).norm() == 5
+        ```
+
+        Args:
+            ord: As for `jnp.linalg.norm` of a vector.
+
+        Returns:
+            One norm for each vector of a batch.
+        """
+        return _norm(self.data, ord)
+
+    def __matmul__(self, other: Any) -> Any:
+        """The inner product with a `FlatParams`, or the vector's product with an array.
+
+        A Hessian or Jacobian times a `FlatParams` is a `FlatParams`.
+        """
+        if not isinstance(other, FlatParams):
+            return _plain(self) @ on_device(other) if is_array_like(other) else NotImplemented
+        if isinstance(self._data, FlatParams):
+            return FlatParams(self._data @ other, self._layout)
+        self._layout.require_same(other._layout)
+        if isinstance(other._data, FlatParams):
+            return other._data.with_data(self.data @ _plain(other))
+        return _inner(self.data, other.data)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        return on_device(other) @ _plain(self) if is_array_like(other) else NotImplemented
+
+    def __eq__(self, other: Any) -> Bool[Array, ""]:  # type: ignore[override]
+        """Whether the layouts and the vectors are equal. An array is compared with the vector."""
+        if not isinstance(other, FlatParams) and not (is_array_like(other) and np.ndim(other)):
+            return NotImplemented
+        is_alike = not isinstance(other, FlatParams) or self._layout == other._layout
+        if not is_alike or _plain(self).shape != _plain(other).shape:
+            return on_device(False)
+        return jnp.array_equal(_plain(self), _plain(other))
+
+    def __ne__(self, other: Any) -> Bool[Array, ""]:  # type: ignore[override]
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
+
+    __hash__ = object.__hash__  # JAX's transformations hash a function, which this may be
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(_plain(self), dtype, copy=copy)
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
@@ -406,53 +545,37 @@ class FlatParams:
         return f"FlatParams({describe(self.data)}){''.join(lines)}"
 
 
-def _label(path: tuple[Any, ...], at: tuple[Any, ...]) -> str:
-    return spell(path) + (f"[{', '.join(str(int(i)) for i in at)}]" if at else "")
+@jax.jit
+def _inner(a: Array, b: Array) -> Array:
+    """Not a matrix product, which a GPU would round to TF32."""
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.sum(a.astype(wide(a.dtype)) * b, -1)
 
 
-def _only_field(layout: Layout) -> Field | None:
-    """The `Field` of a layout that is a single floating leaf, and otherwise `None`."""
-    leaf = layout.leaves[0] if layout.leaves and not layout.children else None
-    return leaf if isinstance(leaf, Field) else None
+@functools.partial(jax.jit, static_argnums=1)
+def _norm(data: Array, ord: float) -> Array:
+    return jnp.linalg.norm(data.astype(wide(data.dtype)), ord, axis=-1)
 
 
-class _At:
-    """The `p.at[name]` of an update. `FlatParams.at` documents it."""
+def _merged(first: FlatParams, *others: Any) -> FlatParams:
+    sides = [first, *(flatten(side) for side in others if side)]
+    for side in sides:
+        if not issubclass(side._layout.container, Mapping):
+            raise TypeError(
+                f"Only mappings can be merged, but got a {side._layout.container.__name__}. "
+                "Put it in one: flatten({'model': p, 'scale': 1.0})."
+            )
+    batch = np.broadcast_shapes(*(side.data.shape[:-1] for side in sides))
+    merged: dict[Any, Any] = {} if first._layout.container is dict else OrderedDict()
+    for side in sides:
+        data = jnp.broadcast_to(side.data, (*batch, side._layout.size))
+        merged.update(side.with_data(data).unflatten())
+    return FlatParams(*ravel(merged, batch))
 
-    def __init__(self, params: FlatParams, name: Any = ()):
-        self._params, self._name = params, name
 
-    def __getitem__(self, name: Any) -> "_At":
-        return _At(self._params, name)
-
-    def set(self, value: Any) -> FlatParams:
-        """A copy of the parameters, with this part replaced by `value`."""
-        return self._apply(value, adds=False)
-
-    def add(self, value: Any) -> FlatParams:
-        """A copy of the parameters, with `value` added to this part."""
-        return self._apply(value, adds=True)
-
-    def _apply(self, value: Any, adds: bool) -> FlatParams:
-        whole, data = self._params._layout, self._params.data
-        layout, first = whole.find(self._name)
-        if not any(isinstance(leaf, Field) for leaf in layout.leaves):
-            raise TypeError(f"{self._name!r} is not in the vector. Change it in p.unflatten().")
-        field = _only_field(layout)
-        if not is_array_like(value) and field is None:
-            value = flatten(value)
-            _require_same_layout(layout, value._layout)
-            value = value.data
-        value = on_device(value if is_array_like(value) else np.asarray(value))
-        field = field or Field((layout.size,), None)
-        shape = data.shape[:-1] + field.shape
-        if value.ndim and value.shape not in (shape, field.shape):
-            raise ValueError(f"{self._name!r} has shape {shape}, but got a value of {value.shape}.")
-        dtype = field.dtype or data.dtype
-        if jnp.promote_types(value.dtype, dtype) != dtype and not value.weak_type:
-            raise TypeError(f"{self._name!r} holds {dtype}, but got {value.dtype}. Cast it first.")
-        with making_constants():
-            return FlatParams(_update(data, whole.offsets[first], value, field, adds), whole)
+def _plain(value: Any) -> Any:
+    """The array inside a `FlatParams`, or inside the nested ones of a Hessian."""
+    return _plain(value.data) if isinstance(value, FlatParams) else on_device(value)
 
 
 def flatten(tree: PyTree) -> FlatParams:

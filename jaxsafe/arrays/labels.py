@@ -1,8 +1,7 @@
 """From labels to a `OneHot`, and back."""
 
 import numbers
-import reprlib
-from collections.abc import Hashable, Iterable, Set
+from collections.abc import Hashable, Iterable, Iterator, KeysView
 from typing import Any
 
 import jax
@@ -10,131 +9,74 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .basics import describe, is_array_like, is_integer, making_constants, on_device
+from .basics import describe, is_integer, making_constants
+from .encoding import PADDING_ID, Encoder
 from .one_hot import OneHot, check_range
 from .sharding import axes_of, partitioned, split_over
+from .vocabulary import Vocabulary, host_array, key_of, rounded
 
 _UNSET: Any = object()  # not None, which is a valid label
-Table = dict[Hashable, int]
+_NO_CLASS = -(2**31)
 
 
-def _table(labels: Any) -> Table:
-    """Map each label to its class index."""
-    if isinstance(labels, jax.core.Tracer | Set) or not isinstance(labels, Iterable):
+def _class_count(labels: Any) -> int | None:
+    """`labels` if it is a number of classes, as `ids.max() + 1` is."""
+    if getattr(labels, "shape", None) != () and not isinstance(labels, numbers.Integral):
+        return None
+    if isinstance(labels, jax.core.Tracer) or not is_integer(count := key_of(labels)):
         raise TypeError(
-            f"labels must be a class count or an ordered sequence on the host, but got "
-            f"{describe(labels)}. Pass an int, a list, a string or a range."
+            f"A class count must be an integer that is known while tracing, but got "
+            f"{describe(labels)}. Pass an int."
         )
-    if isinstance(labels, jax.Array | np.ndarray):
-        labels = jax.device_get(labels).tolist()
-    table: Table = {}
-    for position, label in enumerate(labels):
-        if table.setdefault(label, position) != position:
-            raise ValueError(f"The label {label!r} is given twice. Each class needs its own.")
-    if not table:
-        raise ValueError("labels is empty. Give at least one.")
-    return table
+    return int(count)  # type: ignore[call-overload]
 
 
-def _encode_on_host(values: Any, table: Table, default: int | None) -> np.ndarray:
-    """The class index of each value. A value that is not itself a label is taken as a sequence.
+def _gathered(values: Any) -> Any:
+    """Lists that hold device arrays, as one device array."""
+    values = list(values) if isinstance(values, Iterator | KeysView) else values
 
-    A string is split only if every label is one character, and a tuple only if no label is a tuple.
-    """
-    are_characters = all(isinstance(label, str) and len(label) == 1 for label in table)
+    def holds_arrays(rows: Any) -> bool:
+        kinds = set(map(type, rows))
+        if any(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
+            return True
+        nested = (row for row in rows if type(row) in (list, tuple))
+        return not kinds.isdisjoint((list, tuple)) and any(map(holds_arrays, nested))
 
-    def encode(value: Any) -> Any:
-        try:
-            return table[value]
-        except (KeyError, TypeError):
-            pass
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            distinct, inverse = np.unique(value, return_inverse=True)
-            return np.array([look_up(v) for v in distinct.tolist()], int)[inverse].reshape(
-                value.shape
-            )
-        if isinstance(value, np.ndarray):
-            return np.vectorize(look_up, otypes=[int])(value)
-        is_word = are_characters and isinstance(value, str) and len(value) != 1
-        is_label_like = isinstance(value, tuple) and any(isinstance(k, tuple) for k in table)
-        is_nested = isinstance(value, Iterable) and not isinstance(value, str | bytes | Set)
-        if is_word or (is_nested and not is_label_like):
-            return [encode(item) for item in value]
-        return look_up(value)
-
-    def look_up(label: Any) -> int:
-        position = table.get(label, default)
-        if position is None:
-            raise ValueError(
-                f"The value {label!r} is not among the labels {reprlib.repr(list(table))}. "
-                "Add it to them, or pass default= to catch unknown values."
-            )
-        return position
-
-    nested = encode(values)
-    try:
-        return np.array(nested, int)
-    except ValueError:
-        raise ValueError(
-            f"The rows of {reprlib.repr(values)} differ in length. Pad them, and pass padding=."
-        ) from None
-
-
-@jax.jit
-def _search(values: Array, labels: Array, positions: Array, otherwise: Array) -> Int[Array, "..."]:
-    """Binary search in the sorted `labels`: a value's entry in `positions`, or else `otherwise`."""
-
-    def search(values: Array, labels: Array, positions: Array, otherwise: Array) -> Array:
-        nearest = jnp.searchsorted(labels, values, method="scan_unrolled").clip(max=len(labels) - 1)
-        return jnp.where(labels[nearest] == values, positions[nearest], otherwise)
-
-    return partitioned(search, split_over(axes_of(values)), values, labels, positions, otherwise)
-
-
-def _encode_on_device(values: Array, table: Table, otherwise: int) -> Int[Array, "..."]:
-    """The class index of each value, or `otherwise` for a value that is not a label."""
-    if text := [label for label in table if not isinstance(label, numbers.Real | np.bool_)]:
-        raise TypeError(
-            f"Values on the device need numeric labels, but one is {text[0]!r}. "
-            "Encode them on the host, or pass a class count."
-        )
-    if values.dtype == bool:
-        values = values.astype(jnp.int32)
-    usable: dict[Any, int] = table
-    if jnp.issubdtype(values.dtype, jnp.integer):
-        # Drop the labels that this dtype cannot hold: a cast would make them match other values.
-        limits = jnp.iinfo(values.dtype)
-        usable = {k: v for k, v in usable.items() if limits.min <= k <= limits.max and k == int(k)}
-    labels = np.array(list(usable) or [0], values.dtype)
-    if len(np.unique(labels)) < len(labels):
-        raise ValueError(
-            f"The labels {reprlib.repr(list(table))} are not all distinct in {values.dtype}. "
-            "Give the values a wider dtype."
-        )
-    order = np.argsort(labels)
-    positions = np.array(list(usable.values()) or [otherwise], np.int32)
     with making_constants():
-        return _search(values, labels[order], positions[order], np.int32(otherwise))
+        is_nested = isinstance(values, list | tuple) and holds_arrays(values)
+        return jnp.asarray(values) if is_nested else values
 
 
 def _of_indices(values: Any, classes: int, default: Any, padding: Any) -> OneHot:
     """`onehot` for a class count, where the values are already class indices."""
-    padding = None if padding is _UNSET else padding
-    if default is not _UNSET:
-        if not is_integer(default) or not (0 <= default < classes or default == padding):
-            raise ValueError(f"default={default!r} is not one of the classes 0 to {classes - 1}.")
-        if isinstance(values, jax.Array):
-            values = OneHot(values, classes, padding=padding).indices
-        ids = values if isinstance(values, jax.Array) else np.asarray(values)
-        with making_constants():
-            is_known = ((ids >= 0) & (ids < classes)) | (padding is not None and ids == padding)
-            where = jnp.where if isinstance(ids, jax.Array) else np.where
-            values = where(is_known, ids, np.int32(default))
-    return OneHot(values, classes, padding=padding)
+    padding = None if padding is _UNSET else key_of(padding)
+    if isinstance(values, bytes):
+        values = np.frombuffer(values, np.uint8)
+    ids = values if isinstance(values, jax.Array) else host_array(values)
+    ids = ids.astype(np.int32) if ids.dtype == bool else ids
+    if default is _UNSET:
+        return OneHot(ids, classes, padding=padding)
+    default = key_of(default)
+    if not is_integer(default) or not (0 <= default < classes or default == padding):
+        raise ValueError(f"default={default!r} is not one of the classes 0 to {classes - 1}.")
+    if isinstance(ids, jax.Array):
+        ids = OneHot(ids, classes, padding=padding).indices
+    elif ids.dtype.kind not in "iu":
+        return OneHot(ids, classes, padding=padding)  # it is empty, or this raises
+    with making_constants():
+        is_known = ((ids >= 0) & (ids < classes)) | (padding is not None and ids == padding)
+        where = jnp.where if isinstance(ids, jax.Array) else np.where
+        ids = where(is_known, ids.astype(np.int32), np.int32(default))
+    return OneHot(ids, classes, padding=padding)
 
 
 def onehot(
-    values: Any, labels: int | Iterable[Hashable], *, default: Any = _UNSET, padding: Any = _UNSET
+    values: Any,
+    labels: int | Iterable[Hashable],
+    *,
+    default: Any = _UNSET,
+    padding: Any = _UNSET,
+    spell: bool | None = None,
 ) -> OneHot:
     """Encode `values`, adding a class axis last. Only the indices are stored.
 
@@ -145,36 +87,43 @@ def onehot(
     ```
 
     Args:
-        values: A label, nested lists of them, a NumPy or JAX array, or a string of characters.
-        labels: The number of classes, or their labels in order.
+        values: A label, nested lists of them, an array or a DataFrame, or a string of characters.
+        labels: The number of classes, their labels in order, or a dict from label to id.
         default: The label to use for unknown values. Without it they raise on the host, and give
             rows of NaN on the device.
         padding: The value that stands for a row of zeros. It need not be one of the labels.
+        spell: Whether each string is a row of characters, or one label. By default, strings of
+            one length are spelled if the labels are characters. If both readings are valid, as
+            they may be with a `default`, it warns.
 
     Returns:
         A `OneHot` of shape `(*shape of values, number of classes)`.
 
     Raises:
         TypeError: If `labels` is a set, is traced or is not iterable; if it is a count and the
-            values are not integers; or if the values are on the device and a label is not a number.
-        ValueError: If there is no class, a label is repeated, `default` is not a label, a value on
-            the host is unknown and there is no `default`, or the rows differ in length.
+            values are not integers; or if the values are on the device and no label is a number.
+        ValueError: If there is no class, a label or id is repeated, `default` is not a label, a
+            value on the host is unknown and there is no `default`, or the rows differ in length.
     """
-    if isinstance(labels, numbers.Integral):
-        return _of_indices(values, labels, default, padding)  # type: ignore[arg-type]
-    table = _table(labels)
-    classes = len(table)
-    padding_id = None if padding is _UNSET else table.setdefault(padding, -1)
-    if default is not _UNSET and default not in table:
-        raise ValueError(f"default={default!r} is not among the labels. Add it to them.")
-    if isinstance(values, list) and any(isinstance(v, jax.Array) for v in values):
-        with making_constants():
-            values = jnp.asarray(values)
-    if isinstance(values, jax.Array):
-        ids: Any = _encode_on_device(values, table, table.get(default, classes))
-    else:
-        ids = _encode_on_host(values, table, table.get(default))
-    return OneHot(ids, classes, padding=padding_id)
+    values = _gathered(values)
+    if (classes := _class_count(labels)) is not None:
+        return _of_indices(values, classes, default, padding)
+    encoder, padding_id = Encoder(Vocabulary.of(labels), {}), None
+    encoder.specials = tuple(key_of(given) for given in (default, padding) if given is not _UNSET)
+    if padding is not _UNSET and (padding_id := encoder.find(padding)) is None:
+        padding_id = encoder.extra[key_of(padding)] = PADDING_ID
+    if default is not _UNSET:
+        encoder.default = encoder.find(default)
+        if encoder.default is None:
+            raise ValueError(f"default={default!r} is not among the labels. Add it to them.")
+    is_on_device = isinstance(values, jax.Array)
+    ids = encoder.on_device(values) if is_on_device else encoder.on_host(values, spell)
+    return OneHot(ids, len(encoder.vocabulary), padding=padding_id)
+
+
+@jax.jit
+def _highest(scores: Array) -> Int[Array, "..."]:
+    return jnp.where(jnp.isnan(scores).any(-1), _NO_CLASS, scores.argmax(-1))
 
 
 @jax.jit
@@ -183,10 +132,41 @@ def _decode_on_device(ids: Int[Array, "..."], labels: Array) -> Array:
     return partitioned(decode, split_over(axes_of(ids)), ids, labels)
 
 
-def _fit_a_device_array(labels: list[Any]) -> bool:
-    if all(isinstance(label, float | np.floating) for label in labels):
-        return True
-    return all(is_integer(label) and abs(label) < 2**31 for label in labels)
+def _raise_for_nan(is_nan: np.ndarray) -> None:
+    if is_nan.any():
+        where = f" at {np.argwhere(is_nan)[0].tolist()}" * bool(is_nan.ndim)
+        raise ValueError(
+            f"The scores{where} hold NaN, so they have no label. Find its cause with "
+            "jaxsafe.diagnose, or leave that row out."
+        )
+
+
+def _class_of_each_row(scores: Any) -> tuple[Int[Array, "..."], int]:
+    """The ids, and the number of classes. Scores on the host are compared in their own dtype."""
+    scores = _gathered(scores)
+    scores = scores if isinstance(scores, jax.Array) else host_array(scores)
+    if scores.ndim == 0:
+        raise ValueError(f"onecold expected scores with a class axis, but got {describe(scores)}.")
+    if isinstance(scores, jax.Array):
+        return _highest(scores), scores.shape[-1]
+    if scores.dtype.kind in "SUO":
+        raise TypeError(f"onecold expected numeric scores, but got {describe(scores)}.")
+    _raise_for_nan(np.isnan(scores).any(-1))
+    return jax.device_put(scores.argmax(-1)), scores.shape[-1]
+
+
+def _for_the_device(vocabulary: Vocabulary, is_traced: bool) -> np.ndarray | None:
+    """The labels in a dtype of JAX's. They must stay as they are, or at least apart if traced."""
+    exact = vocabulary.as_numbers
+    if exact is None or not (is_traced or vocabulary.are_alike_numbers):
+        return None
+    if exact.dtype.kind != "f":
+        held = exact.astype(jax.dtypes.canonicalize_dtype(int))
+        return held if np.array_equal(held, exact) and held.min() > _NO_CLASS else None
+    held, fits = rounded(exact, jax.dtypes.canonicalize_dtype(float))
+    if np.array_equal(held, exact, equal_nan=True):
+        return held
+    return held if is_traced and fits.all() and len(np.unique(held)) == len(held) else None
 
 
 def onecold(scores: OneHot | Any, labels: int | Iterable[Hashable] | None = None) -> Any:
@@ -199,47 +179,46 @@ def onecold(scores: OneHot | Any, labels: int | Iterable[Hashable] | None = None
 
     Args:
         scores: A `OneHot`, or an array whose last axis is the classes.
-        labels: The labels in order; without them, the indices are returned.
+        labels: As for `onehot`; without them, the indices are returned.
 
     Returns:
-        A JAX array for indices and numeric labels, in which a row with no class is NaN or the
-            lowest integer. For other labels a NumPy array, or one label; padding is then `None`.
+        A JAX array for indices, and for numbers that JAX's dtypes hold exactly; a row with no
+            class, or with a NaN score, is then NaN or the lowest integer. For other labels a NumPy
+            array, or one label; padding is then `None`, or NaN among floats.
 
     Raises:
         TypeError: If `labels` is a set, is traced or is not iterable; or if the scores are traced
-            and the labels are not all floats or all 32-bit integers.
-        ValueError: If the scores have no axis, there is not one distinct label per class, or an
-            invalid row is decoded to labels on the host.
+            and the labels are not numbers that stay distinct on the device.
+        ValueError: If the scores have no axis, there is not one distinct label per class, or a
+            row that is invalid or holds NaN is decoded on the host.
     """
-    padding = None
     if isinstance(scores, OneHot):
         ids, classes, padding = scores.indices, scores.num_classes, scores.padding
     else:
-        with making_constants():
-            scores = on_device(scores) if is_array_like(scores) else jnp.asarray(scores)
-        if scores.ndim == 0:
-            raise ValueError(
-                f"onecold expected scores with a class axis, but got {describe(scores)}."
-            )
-        ids, classes = scores.argmax(-1), scores.shape[-1]
-    if labels is None:
-        return ids
-    names = None if isinstance(labels, numbers.Integral) else list(_table(labels))
-    if (given := labels if names is None else len(names)) != classes:
+        (ids, classes), padding = _class_of_each_row(scores), None
+    count = classes if labels is None else _class_count(labels)
+    vocabulary = Vocabulary.of(labels) if count is None else None
+    if (given := count if vocabulary is None else len(vocabulary)) != classes:
         raise ValueError(f"onecold expected {classes} labels, one per class, but got {given}.")
-    if names is None:
+    if vocabulary is None:
         return ids
-    if _fit_a_device_array(names):
+    is_traced = isinstance(ids, jax.core.Tracer)
+    if (held := _for_the_device(vocabulary, is_traced)) is not None:
         with making_constants():
-            return _decode_on_device(ids, np.array(names))
-    if isinstance(ids, jax.core.Tracer):
+            return _decode_on_device(ids, held)
+    if is_traced:
         raise TypeError(
-            f"Labels such as {names[0]!r} cannot be held on the device. "
+            f"Labels such as {vocabulary.names[0]!r} cannot be held on the device. "
             "Return onecold(scores) from the compiled function, and look the labels up outside."
         )
     positions = jax.device_get(ids)
-    check_range(positions, classes, padding)
     is_class = (positions >= 0) & (positions < classes)
-    if is_class.all() and all(isinstance(name, str) for name in names):
-        return np.array(names)[positions] if positions.ndim else names[positions]
-    return np.fromiter([*names, None], object)[np.where(is_class, positions, classes)[()]]
+    at = np.where(is_class, positions, classes)[()]
+    exact = vocabulary.as_numbers if vocabulary.are_alike_numbers else None
+    if exact is not None and exact.dtype.kind == "f":
+        return np.append(exact, np.nan)[at]
+    _raise_for_nan(positions == _NO_CLASS)
+    check_range(positions, classes, padding)
+    if positions.ndim and is_class.all() and vocabulary.as_strings is not None:
+        return vocabulary.as_strings[positions]
+    return vocabulary.as_objects[at]

@@ -14,7 +14,8 @@ from jaxtyping import PyTree
 
 from .basics import describe
 
-Path = tuple[Hashable, ...]
+Path = tuple[Any, ...]
+_FOR_POSITIONS = "For positions, index .data."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,15 +77,21 @@ def spell(path: Path) -> str:
     return "".join(parts).removeprefix(".")
 
 
-_PART = re.compile(r"""\[(-?\d+)\]|\[(['"])(.*?)\2\]|\.?([^.\[\]]+)""")
+_PART = re.compile(r"""\[(-?\d+)\]|\[(['"])(.*?)\2\]|\.?([^.\[\]]+)|\[(-?\d*):(-?\d*)\]""")
 
 
 def parse(text: str) -> Path:
-    """The keys of `layers[0].weight` or `layers.0.weight`."""
+    """The keys of `layers[0].weight`, `layers.0.weight` or `layers[1:3]`."""
     matches = list(_PART.finditer(text))
     if "".join(match[0] for match in matches) != text:
         return (text,)
-    return tuple(int(m[1]) if m[1] else m[3] if m[2] else m[4] for m in matches)
+    return tuple(map(_key_in, matches))
+
+
+def _key_in(part: re.Match[str]) -> Any:
+    if part[5] is not None:
+        return slice(*(int(end) if end else None for end in part.group(5, 6)))
+    return int(part[1]) if part[1] else part[3] if part[2] else part[4]
 
 
 class Layout:
@@ -143,15 +150,45 @@ class Layout:
             start = stop
         return children
 
+    @property
+    def container(self) -> type:
+        """The type of the outermost node; `object` for a leaf."""
+        node = self.structure.node_data()
+        return node[0] if node else object
+
+    @property
+    def only_field(self) -> Field | None:
+        """The field, if this is one floating leaf, or one in a box such as an `nnx.Param`."""
+        is_one = len(self.leaves) == 1 and (not self.children or self.is_boxed_array)
+        return self.leaves[0] if is_one and isinstance(self.leaves[0], Field) else None
+
+    @property
+    def is_boxed_array(self) -> bool:
+        return len(self.leaves) == 1 and hasattr(self.container, "__jax_array__")
+
+    def _sliced(self, key: slice) -> tuple["Layout", int]:
+        if self.container not in (list, tuple):
+            raise TypeError(f"Only a list or a tuple has slices. {_FOR_POSITIONS}")
+        if key.step not in (None, 1):
+            raise TypeError(f"{key} has a step, so it is not one part of the vector. Leave it out.")
+        structure: Any = jax.tree.structure(self._skeleton()[key])
+        first = next((start for _, start in list(self.children.values())[key]), 0)
+        return Layout(structure, self.leaves[first : first + structure.num_leaves]), first
+
     def find(self, name: Any) -> tuple["Layout", int]:
         """The layout at a key, a path in text or a tuple of keys, and its first leaf's position."""
-        if name in self.children:
+        if isinstance(name, list | jax.Array | np.ndarray):
+            raise TypeError(f"Expected a name, but got {describe(name)}. {_FOR_POSITIONS}")
+        path = name if isinstance(name, tuple) else (name,)
+        if not any(isinstance(key, slice) for key in path) and name in self.children:
             return self.children[name]
-        path = (
-            parse(name) if isinstance(name, str) else name if isinstance(name, tuple) else (name,)
-        )
+        path = parse(name) if isinstance(name, str) else path
         node, start = self, 0
         for depth, key in enumerate(path):
+            if isinstance(key, slice):
+                node, offset = node._sliced(key)
+                start += offset
+                continue
             key = _bare_key(key) if type(key).__name__.endswith("Key") else key
             if key not in node.children and re.fullmatch(r"-?\d+", str(key)):
                 key = int(str(key))
@@ -171,7 +208,14 @@ class Layout:
             if isinstance(leaf, Field):
                 yield path, leaf, offset
 
-    def first_difference(self, other: "Layout") -> str:
+    def require_same(self, other: "Layout") -> None:
+        if self != other:
+            raise ValueError(
+                f"These FlatParams have different layouts: {self._first_difference(other)}. "
+                "Flatten both from trees of one structure."
+            )
+
+    def _first_difference(self, other: "Layout") -> str:
         """Describe how two unequal layouts differ, for an error message."""
         mine, theirs = (zip(layout.paths, layout.leaves) for layout in (self, other))
         for a, b in itertools.zip_longest(mine, theirs):

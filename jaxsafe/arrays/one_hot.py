@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Inexact, Int
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from .._internals.vmap_axes import requested_axis
 from . import indexing, lookup
 from .basics import describe, is_array_like, is_integer, making_constants, on_device, positive
 
@@ -124,7 +125,8 @@ class OneHot(eqx.Module):
             raise ValueError(f"padding must be a 32-bit integer or None, but is {padding!r}.")
         self.padding = None if padding is None else int(padding)
         self.indices = _checked_ids(indices, self.num_classes, self.padding)
-        self.class_axis = normalize_axis_index(class_axis, self.ndim) - self.ndim
+        ndim = self.indices.ndim + 1
+        self.class_axis = normalize_axis_index(class_axis, ndim) - ndim
 
     def _with(self, indices: Int[Array, "..."], axis: int) -> "OneHot":
         return OneHot(indices, self.num_classes, padding=self.padding, class_axis=axis)
@@ -137,16 +139,17 @@ class OneHot(eqx.Module):
     @property
     def ndim(self) -> int:
         """The number of axes, the class axis included."""
+        if self.indices.ndim + 1 + self.class_axis < 0:
+            raise ValueError(
+                "A OneHot was mapped over with its class axis first. Transpose it back, or call "
+                ".dense() first."
+            )
         return self.indices.ndim + 1
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the dense array."""
         batch, at = self.indices.shape, self.ndim + self.class_axis
-        if at < 0:
-            raise ValueError(
-                "A OneHot was mapped over with its class axis first. Transpose it back."
-            )
         return (*batch[:at], self.num_classes, *batch[at:])
 
     @property
@@ -524,6 +527,29 @@ class OneHot(eqx.Module):
         extras = "" if self.padding is None else f", padding={self.padding}"
         extras += "" if self.class_axis == -1 else f", class_axis={self.class_axis}"
         return f"OneHot({rows}, num_classes={self.num_classes}{extras})"
+
+
+class _CheckedUnderVmap:
+    """Sets `class_axis`, the last field, as JAX rebuilds a `OneHot`.
+
+    `vmap` counts `in_axes` on the indices, which lack the class axis, and a user counts on `shape`.
+    The two agree from the front as far as the class axis, and from the end as far back as it.
+    """
+
+    def __set__(self, array: OneHot, class_axis: int) -> None:
+        indices = vars(array).get("indices")
+        if (axis := requested_axis(indices)) is not None:
+            at = indices.ndim + 2 + class_axis  # type: ignore[union-attr]
+            if not class_axis < axis < at:
+                raise ValueError(
+                    f"vmap cannot map axis {axis} of a OneHot whose class axis is {at}. Move the "
+                    "batch axis to the front and use in_axes=0, or call .dense() first."
+                )
+            class_axis += axis < 0
+        vars(array)["class_axis"] = class_axis
+
+
+OneHot.class_axis = _CheckedUnderVmap()  # type: ignore[assignment]
 
 
 def _first_if_joinable(arrays: Sequence[OneHot]) -> OneHot:

@@ -1,6 +1,7 @@
-"""From a pytree to one vector and its layout."""
+"""From a pytree to one vector and its layout, and back."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,10 @@ from jaxtyping import Array, Inexact, PyTree
 
 from .basics import on_device
 from .layout import Field, Fixed, Layout
+from .sharding import axes_of, partitioned, split_over
+
+_GROUP = 64
+"""How many arrays one program joins. XLA's time to compile it grows faster than their number."""
 
 
 def _dtypes(tree: PyTree) -> Iterator[np.dtype | None]:
@@ -41,23 +46,63 @@ def _common(dtypes: set[np.dtype]) -> np.dtype:
     return widest
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _join(arrays: list[Array], dtype: np.dtype) -> Inexact[Array, " n"]:
-    return jnp.concatenate([jnp.zeros(0, dtype), *(a.ravel().astype(dtype) for a in arrays)])
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _join_few(arrays: list[Array], dtype: np.dtype, batch: tuple[int, ...]) -> Array:
+    rows = (a.reshape(*batch, math.prod(a.shape[len(batch) :])).astype(dtype) for a in arrays)
+    return jnp.concatenate([jnp.zeros((*batch, 0), dtype), *rows], -1)
 
 
-def ravel(tree: PyTree) -> tuple[Inexact[Array, " n"], Layout]:
+def join(
+    arrays: list[Any], dtype: np.dtype, batch: tuple[int, ...] = ()
+) -> Inexact[Array, "*batch n"]:
+    """Concatenate arrays, each raveled after the `batch` axes."""
+    if arrays and not batch and not any(isinstance(array, jax.Array) for array in arrays):
+        return on_device(np.concatenate([np.asarray(array, dtype).ravel() for array in arrays]))
+    groups = [arrays[i : i + _GROUP] for i in range(0, len(arrays), _GROUP)] or [[]]
+    joined = [_join_few(list(map(on_device, group)), dtype, batch) for group in groups]
+    return joined[0] if len(joined) == 1 else join(joined, dtype, batch)
+
+
+def ravel(tree: PyTree, batch: tuple[int, ...] = ()) -> tuple[Inexact[Array, "*batch n"], Layout]:
+    """The vector and its layout. `batch` is the shape of the axes that every field begins with."""
     leaves, structure = jax.tree.flatten(tree)
     dtypes = list(_dtypes(tree))
     distinct = {dtype for dtype in dtypes if dtype is not None}
     common = _common(distinct)
     entries: list[Field | Fixed] = []
-    arrays: list[Any] = []
     for leaf, dtype in zip(leaves, dtypes):
         if dtype is None:
             entries.append(Fixed.of(leaf))
         else:
             is_narrower = len(distinct) > 1 and dtype != common
-            entries.append(Field(np.shape(leaf), dtype if is_narrower else None))
-            arrays.append(on_device(leaf))
-    return _join(arrays, common), Layout(structure, entries)
+            entries.append(Field(np.shape(leaf)[len(batch) :], dtype if is_narrower else None))
+    arrays = [leaf for leaf, dtype in zip(leaves, dtypes) if dtype is not None]
+    return join(arrays, common, batch), Layout(structure, entries)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def split(data: Inexact[Array, "*batch n"], layout: Layout) -> list[Array]:
+    """Cut the vector into its fields, each with its own shape and dtype."""
+    # The gradient of one split is one concatenate. With a slice per field, it would be a
+    # zero-padded copy of the whole vector per field.
+    fields = [leaf for leaf in layout.leaves if isinstance(leaf, Field)]
+    data = partitioned(lambda data: data, split_over(axes_of(data)[:-1]), data)
+    pieces = jax.lax.split(data, [f.size for f in fields], data.ndim - 1) if fields else ()
+
+    def dtype_of(field: Field) -> np.dtype:
+        """A real field of a vector that has become complex keeps its imaginary part."""
+        own = field.dtype or data.dtype
+        is_lost = jnp.iscomplexobj(data) and not jnp.issubdtype(own, jnp.complexfloating)
+        return data.dtype if is_lost else own
+
+    return [
+        piece.reshape(data.shape[:-1] + field.shape).astype(dtype_of(field))
+        for piece, field in zip(pieces, fields)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def cut(data: Array, start: Array, size: int) -> Array:
+    """A range of the vector. `start` is traced, so all ranges of one size share a compilation."""
+    part = lambda data, start: jax.lax.dynamic_slice_in_dim(data, start, size, -1)
+    return partitioned(part, split_over(axes_of(data)[:-1]), data, start)

@@ -27,7 +27,7 @@ class Thresholds:
         stalled_steps: In a profile, `host-sync` reports a line that stalls this many steps.
         profiled_elements: In a profile, eager `scalar-indexing` of fewer elements is a note.
         eager_operations: `eager-dispatch` needs a line to launch this many operations at a time,
-        eager_repeats: and to do so this many times.
+        eager_repeats: and to do so this many times; or half as many, five times as often.
         upload_bytes: `host-upload` needs a call to upload this many bytes again,
         copy_bytes: and `buffer-copy` needs it to copy this many,
         repeated_calls: both on this many calls.

@@ -12,8 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
-from jaxsafe import FlatParams, flatten
-from tests.helpers import assert_clean, assert_close, flax_nnx, host, key, normal, ones, setting_up
+from jaxsafe import FlatParams, flatten, per_field
+from tests.helpers import (
+    assert_clean,
+    assert_close,
+    flax_nnx,
+    host,
+    key,
+    normal,
+    ones,
+    reading,
+    setting_up,
+)
 
 
 @pytest.fixture
@@ -195,6 +205,123 @@ def test_reading_many_fields_is_one_split():
     loss = lambda p: sum(jnp.sum(p[name] ** 2) for name in p)
     text = jax.jit(jax.grad(loss)).lower(p).as_text()
     assert (
-        "pad" not in text and "dynamic_update_slice" not in text and text.count("call @_split") == 2
+        "pad" not in text and "dynamic_update_slice" not in text and text.count("call @split") == 2
     )
     assert_clean(loss, p)
+
+
+def test_equality_and_the_mapping_interface():
+    p = flatten({"c": {"a": ones(2)}, "d": 2.0})
+    same = [p["c"] == p.c, p == 1 * p, p != 2 * p, p != p.c, p == np.float32([1, 1, 2])]
+    assert all(host(same)) and p != "p" and len({p, p}) == 1
+    assert p.keys() == ["c", "d"] == [name for name, _ in p.items()] and "d" in p and "a" not in p
+    assert host(p.values()[1]) == 2
+    with reading():
+        assert np.asarray(p).tolist() == [1, 1, 2] and np.asarray(p.c, "f8").dtype == np.float64
+    shadowed = flatten({"norm": {"scale": ones(2)}, "keys": ones(3), "merge": ones(1)})
+    assert shadowed.norm.scale.shape == (2,) and shadowed.keys.shape == (3,)
+    assert (shadowed | {"x": 1.0}).data.shape == (7,)
+
+
+def test_merging_selecting_and_slicing_keep_batch_axes():
+    tree = {"a": normal(3, 2), "list": [normal(3, n, seed=n) for n in (1, 2, 3)]}
+    p, a, parts = jax.vmap(flatten)(tree), host(tree["a"]), host(tree["list"])
+    assert_close(p.select("list[2]", "a").data, np.hstack([parts[2], a]), 0)
+    for span in (slice(1, None), slice(None, -1), slice(None, None, -2)):
+        assert_close(p.list[span].data, np.hstack(parts[span]), 0)
+    assert_close(p["list[1:]"][0], parts[1], 0)
+    assert_close(p.at["list"][1:].set(0.0).data, np.hstack([a, parts[0], np.zeros((3, 5))]), 0)
+    merged = p.merge({"list": 7.0}, b=ones(1))
+    assert_close(merged.data, np.hstack([a, np.ones((3, 1)), np.full((3, 1), 7.0)]), 0)
+    assert host(flatten({"a": 1.0}) | flatten({"b": 2.0}) == flatten({"a": 1.0, "b": 2.0}))
+    assert_close(flatten({"inner": dense(), "x": 1.0}).inner.weight, dense().weight, 0)
+
+
+def test_products_norms_and_named_blocks():
+    p, a = flatten({"u": normal(2, 2), "v": {"x": normal(3, seed=1)}}), normal(7, 7, seed=2)
+    vector, matrix = host(p.data), host(a) + host(a).T
+    assert_close(p @ (2 * p), 2 * vector @ vector)
+    assert_close(a @ p, host(a) @ vector)
+    assert_close(
+        np.array(host([p.norm(), p.norm(1)])),
+        np.array([np.hypot.reduce(vector), abs(vector).sum()]),
+    )
+    hessian = jax.jit(jax.hessian(lambda p, a: p @ a @ p))(p, a)
+    for block in (hessian["u"]["v.x"], hessian.u.v.x, hessian["u", "v.x"]):
+        assert_close(block, matrix[:4, 4:].reshape(2, 2, 3))
+    assert_close(hessian.v.x.u, matrix[4:, :4].reshape(3, 2, 2))
+    assert_close(p.block(hessian, "v", "u"), matrix[4:, :4])
+    assert_close((hessian @ p).v.x, (matrix @ vector)[4:])
+    assert p.label(jnp.argmax(p.data)) == p.labels()[vector.argmax()]
+    assert host(flatten([np.full(4, 300, np.float16)]).norm()) == 600
+
+
+def test_nnx_fields_act_as_arrays():
+    nnx = flax_nnx()
+    with setting_up():
+        layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    p, kernel = flatten(layer), host(layer.kernel[...])
+    assert_close(ones(2) @ p.kernel + p.bias, kernel.sum(0))
+    for value in (ones(2, 3), ones(6), nnx.Param(ones(2, 3))):
+        assert_close(p.at["kernel"].set(value).data, np.r_[[0.0] * 3, [1.0] * 6])
+    assert p.position("kernel[1, 0]") == 6 and p.kernel.shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "says"),
+    [
+        (lambda p: p.at["bias"].set(1j), TypeError, "float32, but got complex64"),
+        (lambda p: p.select("bias", ("bias",)), ValueError, "overlap"),
+        (lambda p: flatten({"p": [p.bias]}).select("p", "p[0]"), ValueError, "overlap"),
+        (lambda p: p @ p.select("bias"), ValueError, "different layouts"),
+        (lambda p: p.merge([p.bias]), TypeError, "mappings.*list"),
+        (lambda p: p.block(ones(3, 3), "bias", "bias"), ValueError, "12 by 12"),
+        (lambda p: p.at["weight"]["bias"].set(0.0), KeyError, "no 'bias'"),
+        (lambda p: per_field(optax.adam), TypeError, r"optax\.adam\(1e-3\)"),
+    ],
+)
+def test_more_bad_input(call, error, says):
+    with pytest.raises(error, match=says):
+        call(dense())
+
+
+def test_many_leaves_are_joined_in_groups():
+    leaves = [np.full(2, i, np.float32) for i in range(200)]
+    for tree in (leaves, jax.device_put(leaves)):
+        assert_close(flatten(tree).data, np.arange(400.0) // 2, 0)
+
+
+MATRICES = lambda tree: jax.tree.map(lambda leaf: leaf.ndim > 1, tree)
+KINDS = lambda tree: jax.tree.map(lambda is_matrix: "ab"[is_matrix], MATRICES(tree))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optax.adamw(0.1, weight_decay=1.0, mask=MATRICES),
+        lambda: optax.lamb(0.1),
+        lambda: optax.contrib.muon(0.1),
+        lambda: optax.multi_transform({"a": optax.set_to_zero(), "b": optax.sgd(0.1)}, KINDS),
+        lambda: optax.MultiSteps(optax.adafactor(0.1), 2),
+        optax.lbfgs,
+    ],
+)
+def test_per_field_gives_what_the_optimiser_gives_on_the_pytree(make):
+    tree = {"w": normal(3, 2), "b": [normal(2, seed=1)]}
+    loss = lambda p: jnp.sum(jnp.tanh(p["w"] + p["b"][0][None]) ** 2)
+
+    def trained(optimiser, params):
+        def step(carry, _):
+            params, state = carry
+            value, gradient = jax.value_and_grad(loss)(params)
+            extra = {"value": value, "grad": gradient, "value_fn": loss}
+            updates, state = optimiser.update(gradient, state, params, **extra)
+            return (optax.apply_updates(params, updates), state), None
+
+        run = lambda params: jax.lax.scan(step, (params, optimiser.init(params)), length=2)[0][0]
+        return flatten(jax.jit(run)(params)).data
+
+    with setting_up():
+        ours, theirs = trained(per_field(make()), flatten(tree | {"n": 3})), trained(make(), tree)
+    assert_close(ours, theirs, 1e-4)
+    assert abs(host(ours) - host(flatten(tree).data)).max() > 1e-3

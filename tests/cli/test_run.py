@@ -201,3 +201,8 @@ print(old["w"].is_deleted(), state["w"])
     assert (done.returncode, printed, verdict) == (1, "True nan", "not safe: 1 error in sub/job.py")
     assert finding.startswith("sub/job.py:4:48: non-finite in step 7, a call of `step`,")
     assert finding.endswith("it ruins result['w']")
+
+
+def test_a_script_that_imports_jax_through_a_library(run):
+    done = run("sub/job.py", script=f"import diffrax\n{READ}")
+    assert done.returncode == 1 and "error[host-sync]" in done.stdout + done.stderr

@@ -1,0 +1,82 @@
+"""`p.at[name].set(value)` and `.add(value)`, for a `FlatParams`."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .basics import is_array_like, making_constants, on_device
+from .layout import Field, Layout
+from .ravel import cut, ravel
+from .sharding import axes_of, partitioned, split_over
+
+if TYPE_CHECKING:
+    from .flat_params import FlatParams
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _update(data: Array, start: Array, value: Array, field: Field, adds: bool) -> Array:
+    """Write `value` into the field at `start`, or add it to the field if `adds`."""
+
+    def update(data: Array, start: Array, value: Array) -> Array:
+        batch = data.shape[:-1]
+        value = jnp.broadcast_to(value, batch + field.shape)
+        value = value.reshape(*batch, field.size).astype(data.dtype)
+        value = value + cut(data, start, field.size) if adds else value
+        return jax.lax.dynamic_update_slice_in_dim(data, value, start, -1)
+
+    return partitioned(update, split_over(axes_of(data)), data, start, value)
+
+
+class At:
+    """The `p.at[name]` of an update. `FlatParams.at` documents it."""
+
+    def __init__(self, params: "FlatParams", names: tuple[Any, ...] = ()):
+        self._params, self._names = params, names
+
+    def __getitem__(self, name: Any) -> "At":
+        return At(self._params, (*self._names, name))
+
+    def set(self, value: Any) -> "FlatParams":
+        """A copy of the parameters, with this part replaced by `value`."""
+        return self._apply(value, adds=False)
+
+    def add(self, value: Any) -> "FlatParams":
+        """A copy of the parameters, with `value` added to this part."""
+        return self._apply(value, adds=True)
+
+    def _as_array(self, value: Any, layout: Layout) -> Array:
+        if hasattr(value, "__jax_array__") and not is_array_like(value):
+            return on_device(value.__jax_array__())
+        if isinstance(value, type(self._params)):
+            layout.require_same(value._layout)
+            return value.data
+        if is_array_like(value) or (layout.only_field and isinstance(value, list | tuple)):
+            return on_device(value if is_array_like(value) else np.asarray(value))
+        data, given = ravel(value)
+        layout.require_same(given)
+        return data
+
+    def _apply(self, value: Any, adds: bool) -> "FlatParams":
+        whole, data = self._params._layout, self._params.data
+        layout, first, name = whole, 0, "][".join(map(repr, self._names))
+        for part in self._names:
+            layout, offset = layout.find(part)
+            first += offset
+        if not any(isinstance(leaf, Field) for leaf in layout.leaves):
+            raise TypeError(f"{name} is not in the vector. Change it in p.unflatten().")
+        value, field = self._as_array(value, layout), layout.only_field
+        if field is None or (layout.children and value.shape == (layout.size,)):
+            field = Field((layout.size,), None)
+        shape = data.shape[:-1] + field.shape
+        if value.ndim and value.shape not in (shape, field.shape):
+            raise ValueError(f"{name} has shape {shape}, but got a value of {value.shape}.")
+        dtype = field.dtype or data.dtype
+        is_wider = jnp.promote_types(value.dtype, dtype) != dtype and not value.weak_type
+        if is_wider or (jnp.iscomplexobj(value) and not jnp.issubdtype(dtype, jnp.complexfloating)):
+            raise TypeError(f"{name} holds {dtype}, but got {value.dtype}. Cast it first.")
+        with making_constants():
+            return self._params.with_data(_update(data, whole.offsets[first], value, field, adds))
