@@ -31,6 +31,11 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def is_at_least(size: Any, least: int) -> bool:
+    """For choosing between two forms by size. A symbolic size, under `jax.export`, is not."""
+    return not jax.export.is_symbolic_dim(size) and size >= least
+
+
 def describe(value: Any) -> str:
     """A short description for an error message, such as `float32[2, 3]`."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):

@@ -6,6 +6,7 @@ from .cross_entropy import cross_entropy as cross_entropy
 from .embedding import Embedding as Embedding
 from .layer_norm import LayerNorm as LayerNorm
 from .linear_attention import LinearAttention as LinearAttention
+from .linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
 from .ode.solution import ODEError as ODEError
 from .ode.solution import ODESolution as ODESolution
 from .ode.solution import ODEStatus as ODEStatus
@@ -23,6 +24,7 @@ __all__ = [
     "ODESolution",
     "ODEStatus",
     "cross_entropy",
+    "linear_cross_entropy",
     "to_nnx",
 ]
 

@@ -1,7 +1,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from ..arrays.basics import (
     floating_dtype,
     floating_input,
+    is_at_least,
     is_integer,
     making_constants,
     positive,
@@ -20,11 +21,12 @@ from ..arrays.basics import (
 )
 from .fusion import distinct_on_cpu
 
+Axes = tuple[int, ...]
 _MIN_SIZE_TO_RECOMPUTE = 2**18  # elements; the temporaries of a smaller array fit in the cache
 
 
 class LayerNorm(eqx.Module):
-    """`weight * (x - mean) / sqrt(variance + eps) + bias`, over the channel axis.
+    """`weight * (x - mean) / sqrt(variance + eps) + bias`, over one axis or several.
 
     ```python
     y = jaxsafe.nn.LayerNorm(4)(jnp.array([1.0, 2.0, 3.0, 4.0]))
@@ -32,11 +34,12 @@ class LayerNorm(eqx.Module):
     ```
 
     Args:
-        dim: The number of channels.
+        dim: The number of channels; or the shape of several axes, to normalise over them together.
         eps: Added to the variance.
         channel_axis: Where the channels are. Count from the end to allow any leading batch axes.
+            For a shape, the last of its axes, or a tuple with each of them.
         use_bias: Whether to have a `bias`; otherwise it is `None`.
-        correction: The variance divides by `dim - correction`. Julia's `var` has 1.
+        correction: The variance divides by the number of elements less this. Julia's `var` has 1.
         dtype: The dtype of the parameters. The result has that of the input.
 
     Attributes:
@@ -45,46 +48,53 @@ class LayerNorm(eqx.Module):
 
     Raises:
         TypeError: If `dtype` is not a floating-point type.
-        ValueError: If `dim` is not a positive integer, `eps` is negative or not finite,
-            `channel_axis` is not an integer, `correction` is not from 0 to below `dim`, or `dtype`
-            is float64 without `jax_enable_x64`.
+        ValueError: If a size is not a positive integer, `eps` is negative or not finite,
+            `channel_axis` does not match `dim`, `correction` is not from 0 to below the number of
+            elements, or `dtype` is float64 without `jax_enable_x64`.
     """
 
-    weight: Float[Array, " dim"]
-    bias: Float[Array, " dim"] | None
-    dim: int = eqx.field(static=True)
+    weight: Float[Array, " *dim"]
+    bias: Float[Array, " *dim"] | None
+    dim: int | tuple[int, ...] = eqx.field(static=True)
     eps: float = eqx.field(static=True)
-    channel_axis: int = eqx.field(static=True)
+    channel_axis: int | tuple[int, ...] = eqx.field(static=True)
     correction: float = eqx.field(static=True)
 
     def __init__(
         self,
-        dim: int,
+        dim: int | Sequence[int],
         eps: float = 1e-5,
-        channel_axis: int = -1,
+        channel_axis: int | Sequence[int] = -1,
         *,
         use_bias: bool = False,
         correction: float = 0,
         dtype: Any = None,
     ):
-        self.dim = positive("dim", dim)
+        shape = tuple(positive("dim", size) for size in _as_tuple(dim) or [dim])
+        self.dim = shape if isinstance(dim, Sequence) else shape[0]
         if not isinstance(eps, numbers.Real) or not 0 <= eps < math.inf:
             raise ValueError(f"eps must be a finite number, 0 or more, but is {eps!r}.")
-        if not is_integer(channel_axis):
-            raise ValueError(f"channel_axis must be an integer, but is {channel_axis!r}.")
-        if not isinstance(correction, numbers.Real) or not 0 <= correction < dim:
+        is_each = isinstance(channel_axis, Sequence)
+        axes = _as_tuple(channel_axis)
+        if not all(map(is_integer, axes)) or (is_each and len(axes) != len(shape)):
+            raise ValueError(
+                f"channel_axis must be an integer, or one for each size of dim={dim}, "
+                f"but is {channel_axis!r}."
+            )
+        if not isinstance(correction, numbers.Real) or not 0 <= correction < math.prod(shape):
             raise ValueError(
                 f"correction must be from 0 to below dim={dim}, but is {correction!r}."
             )
-        self.eps, self.channel_axis, self.correction = float(eps), channel_axis, float(correction)
+        self.eps, self.correction = float(eps), float(correction)
+        self.channel_axis = axes if is_each else axes[0]
         with making_constants():
-            self.weight = jnp.ones(dim, floating_dtype(dtype))
+            self.weight = jnp.ones(shape, floating_dtype(dtype))
             self.bias = jnp.zeros_like(self.weight) if use_bias else None
 
     def __call__(
         self, x: Float[ArrayLike, "..."], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "..."]:
-        """Normalise `x` over its channel axis.
+        """Normalise `x` over its channel axes.
 
         ```python
         norm = jaxsafe.nn.LayerNorm(2, eps=0)
@@ -103,24 +113,37 @@ class LayerNorm(eqx.Module):
             ValueError: If it does not have `dim` channels on `channel_axis`.
         """
         x, axis = floating_input("LayerNorm", x), self.channel_axis
-        if not -x.ndim <= axis < x.ndim or x.shape[axis] != self.dim:
+        if tuple(x.shape[i] for i in self._axes(x.ndim)) != _as_tuple(self.dim):
             raise ValueError(
                 f"LayerNorm expected {self.dim} channels on axis {axis}, but got shape {x.shape}. "
                 "Set channel_axis to where they are."
             )
         return self._apply(x)
 
+    def _axes(self, ndim: int) -> tuple[int, ...]:
+        """The channel axes of an input, from 0; none if they are not distinct axes of it."""
+        given, count = _as_tuple(self.channel_axis), len(_as_tuple(self.dim))
+        axes = tuple(axis + ndim if axis < 0 else axis for axis in given)
+        if len(axes) < count:
+            axes = tuple(range(axes[0] + 1 - count, axes[0] + 1))
+        return axes if len(set(axes) & set(range(ndim))) == count else ()
+
     @jax.jit
     @jax.named_scope("jaxsafe.nn.LayerNorm")
     def _apply(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        dtype, axis = wide(x.dtype), self.channel_axis % x.ndim
-        others = [i for i in range(x.ndim) if i != axis]
-        weight = jnp.expand_dims(self.weight.astype(dtype), others)
-        normalise = functools.partial(_normalise, axis, self.dim - self.correction, self.eps)
-        y = normalise(x.size >= _MIN_SIZE_TO_RECOMPUTE, x.astype(dtype), weight)
-        if self.bias is not None:
-            y += jnp.expand_dims(self.bias.astype(dtype), others)
-        return y.astype(x.dtype)
+        dtype, axes = wide(x.dtype), self._axes(x.ndim)
+        others = [i for i in range(x.ndim) if i not in axes]
+        order = sorted(range(len(axes)), key=axes.__getitem__)
+        aligned = lambda values: jnp.expand_dims(values.astype(dtype).transpose(order), others)
+        divisor = math.prod(_as_tuple(self.dim)) - self.correction
+        normalise = functools.partial(_normalise, axes, divisor, self.eps)
+        recompute = is_at_least(x.size, _MIN_SIZE_TO_RECOMPUTE)
+        y = normalise(recompute, x.astype(dtype), aligned(self.weight))
+        return (y if self.bias is None else y + aligned(self.bias)).astype(x.dtype)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Sequence) else (value,)
 
 
 def _copies(small: Array, recompute: bool) -> Iterator[Array]:
@@ -136,18 +159,20 @@ def _copies(small: Array, recompute: bool) -> Iterator[Array]:
 
 
 def _statistics(
-    axis: int, divisor: float, eps: float, recompute: bool, x: Array
+    axis: Axes, divisor: float, eps: float, recompute: bool, x: Array
 ) -> tuple[Iterator[Array], Iterator[Array]]:
     """`_copies` of the mean, and of `1 / sqrt(variance + eps)`."""
     # Two passes: mean(x**2) - mean(x)**2 cancels badly when the mean is large and the spread small.
-    mean = _copies(x.mean(axis, keepdims=True), recompute)
+    # The mean is taken about the first element, since a sum of equal numbers is rounded too.
+    first = lax.slice(x, [0] * x.ndim, [1 if i in axis else n for i, n in enumerate(x.shape)])
+    mean = _copies(first + (x - first).mean(axis, keepdims=True), recompute)
     variance = jnp.sum((x - next(mean)) ** 2, axis, keepdims=True) / divisor
     return mean, _copies(lax.rsqrt(variance + eps), recompute)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def _normalise(
-    axis: int, divisor: float, eps: float, recompute: bool, x: Array, weight: Array
+    axis: Axes, divisor: float, eps: float, recompute: bool, x: Array, weight: Array
 ) -> Array:
     mean, scale = _statistics(axis, divisor, eps, recompute, x)
     return (x - next(mean)) * next(scale) * weight
@@ -155,7 +180,7 @@ def _normalise(
 
 @_normalise.defjvp
 def _normalise_jvp(
-    axis: int,
+    axis: Axes,
     divisor: float,
     eps: float,
     recompute: bool,
@@ -176,7 +201,7 @@ def _normalise_jvp(
     def scaled(sums: Array, count: float) -> Array:
         return sums * (next(scale) / count) * next(gain)
 
-    mean_term = scaled(t.sum(axis, keepdims=True), x.shape[axis])
+    mean_term = scaled(t.sum(axis, keepdims=True), math.prod(x.shape[i] for i in axis))
     variance_term = scaled(jnp.sum(t * standardised(), axis, keepdims=True), divisor)
     from_x = t * next(scale) * next(gain) - mean_term - variance_term * standardised()
     return standardised() * next(gain), from_x + standardised() * t_weight

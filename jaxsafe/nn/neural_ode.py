@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +7,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._program.trace import is_floating
@@ -13,7 +15,7 @@ from ..arrays.basics import describe, is_array_like, on_device, wide
 from ..repair.causes import or_because
 from ..repair.nan_on_error import call_flagged, compiling
 from ..repair.spoiling import spoil
-from .ode import adaptive, devices, fixed, method, times
+from .ode import adaptive, at_rest, devices, fixed, method, modes, times
 from .ode.field import Field, State, Time, euler_step, explicit
 from .ode.solution import ADVICE, ODESolution, ODEStatus
 
@@ -35,7 +37,8 @@ class NeuralODE(eqx.Module):
         field: A function, a module or the `FlatParams` of one. It is called as `field(t, y)`, as
             `field(t, y, args)` if `args` is given, or as `field(y)` if it needs only one argument.
         t0: The time of `y0`. A JAX array is a leaf, and so has a gradient; a number is static.
-        t1: The time to solve to, likewise. It may be before `t0`.
+        t1: The time to solve to, likewise. It may be before `t0`. By default it is 1, or as far as
+            the times that are asked for.
         rtol: The relative tolerance of an adaptive step.
         atol: The absolute tolerance.
         steps: Take this many equal steps instead, so that a GPU never waits for the host.
@@ -44,6 +47,7 @@ class NeuralODE(eqx.Module):
         stepsize_controller: One of diffrax's, in place of `PIDController(rtol, atol)`.
         dt0: The size of the first step; by default the controller chooses.
         max_steps: The most adaptive steps to try.
+        jump_ts: The times at which the field is discontinuous. No step crosses one.
 
     Raises:
         TypeError: If `field` is not callable, a time is not a real scalar, or `solver`, `adjoint`
@@ -56,6 +60,7 @@ class NeuralODE(eqx.Module):
     field: Callable[..., Any]
     # (t0, t1), split in two: the arrays are leaves, and the numbers are static.
     _ends: PyTree[Time]
+    _traced_jumps: Float[Array, " jumps"] | None
     _fixed_ends: PyTree[float] = eqx.field(static=True)
     _method: method.Method = eqx.field(static=True)
 
@@ -63,7 +68,7 @@ class NeuralODE(eqx.Module):
         self,
         field: Callable[..., Any],
         t0: float | Time = 0.0,
-        t1: float | Time = 1.0,
+        t1: float | Time | None = None,
         rtol: float = 1e-3,
         atol: float = 1e-6,
         steps: int | None = None,
@@ -73,15 +78,22 @@ class NeuralODE(eqx.Module):
         stepsize_controller: diffrax.AbstractStepSizeController | None = None,
         dt0: float | None = None,
         max_steps: int = 4096,
+        jump_ts: Times = None,
     ):
         if not callable(field):
             raise TypeError(f"field must be a function or a module, but got {describe(field)}.")
         # As a leaf, a plain function would stop jax.jit and jax.grad.
         self.field = jax.tree_util.Partial(field) if jax.tree_util.all_leaves([field]) else field
-        ends = times.end("t0", t0), times.end("t1", t1)
+        ends = times.end("t0", t0), times.end("t1", 1.0 if t1 is None else t1)
         self._ends, self._fixed_ends = eqx.partition(ends, eqx.is_array)
         options = rtol, atol, steps, solver, adjoint, stepsize_controller, dt0, max_steps
-        self._method = method.checked(*options)
+        jumps = () if jump_ts is None else times.jumps(jump_ts)
+        self._traced_jumps, known = (None, jumps) if isinstance(jumps, tuple) else (jumps, ())
+        how = method.checked(*options, len(jumps) > 0)
+        self._method = dataclasses.replace(how, jump_ts=known, is_open_ended=t1 is None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_traced_jumps": None} | state)  # a pickle may lack the newer fields
 
     @property
     def t0(self) -> float | Time:
@@ -120,7 +132,7 @@ class NeuralODE(eqx.Module):
 
         Args:
             y0: The state at `t0`: any pytree of floating-point arrays.
-            ts: Times between `t0` and `t1`, increasing or decreasing.
+            ts: Increasing or decreasing times from `t0` on, and up to `t1` if that was given.
             args: Passed on to the field.
             key: Ignored; `eqx.nn.Sequential` passes it.
 
@@ -147,7 +159,7 @@ class NeuralODE(eqx.Module):
 
         Args:
             y0: The state at `t0`: any pytree of floating-point arrays.
-            ts: Times between `t0` and `t1`, increasing or decreasing.
+            ts: As in a call.
             args: Passed on to the field.
 
         Returns:
@@ -163,7 +175,8 @@ class NeuralODE(eqx.Module):
                 f"y0 must be a pytree of floating-point arrays, but got "
                 f"{jax.tree.map(describe, y0)}. Convert it with jnp.asarray(y0, jnp.float32)."
             )
-        ts = None if ts is None else times.saved(ts, self.t0, self.t1)
+        end = None if self._method.is_open_ended else self.t1
+        ts = None if ts is None else times.saved(ts, self.t0, end)
         with compiling():
             return _solve(self, jax.tree.map(on_device, y0), ts, args)
 
@@ -173,9 +186,9 @@ def _integrate(
 ) -> tuple[State, Array, Array, Array]:
     """Solve with every `eqx.error_if` turned into a status. Returns what `adaptive.solve` does."""
 
-    def solve(parameters: Any, t0: Time, t1: Time, y0: State, ts: Array | None) -> Any:
-        run = adaptive.solve if how.steps is None else fixed.solve
-        ys, *outcome = run(how, field, parameters, t0, t1, y0, ts)
+    def solve(parameters: Any, t0: Time, t1: Time, y0: State, ts: Array | None, *rest: Any) -> Any:
+        run: Any = adaptive.solve if how.steps is None else fixed.solve
+        ys, *outcome = run(how, field, parameters, t0, t1, y0, ts, *rest)
         if has_traced_ends:
             # A solve from t0 to t0 takes no step, and so would have no gradient for the times. An
             # Euler step of length zero has the same value, and the right gradient.
@@ -185,7 +198,11 @@ def _integrate(
             ys = jax.tree.map(functools.partial(jnp.where, t0 == t1), line, ys)
         return ys, *outcome
 
+    if how.steps is None:
+        stops = at_rest.stops(how, field, *problem[:4], problem[5])
+        problem = *modes.on_inputs(how.adjoint, problem[:5]), problem[5], stops
     (ys, status, accepted, rejected), failed, _ = call_flagged(solve, *problem)
+    ys = modes.on_results(how.adjoint, ys) if how.steps is None else ys
     return ys, jnp.where(failed, ODEStatus.NOT_FINITE.value, status), accepted, rejected
 
 
@@ -198,10 +215,14 @@ def _solve(ode: NeuralODE, given: State, ts: Array | None, args: PyTree) -> ODES
     dtype = min((y.real.dtype for y in jax.tree.leaves(y0)), key=lambda dtype: dtype.itemsize)
     times.check_resolution(ode.t0, ode.t1, dtype)
     t0, t1 = jnp.asarray(ode.t0, dtype), jnp.asarray(ode.t1, dtype)
+    jumps: Any = np.array(ode._method.jump_ts) if ode._traced_jumps is None else ode._traced_jumps
+    jumps = jax.lax.stop_gradient(jnp.asarray(jumps, dtype)) if len(jumps) else None
     is_valid = jnp.isfinite(t0) & jnp.isfinite(t1)
     if ts is not None:
-        ts, is_reversed, is_in_order = times.in_order(t0, t1, ts.astype(dtype))
-        is_valid &= is_in_order
+        ts = ts.astype(dtype)
+        t1 = times.reaching(t0, t1, ts) if ode._method.is_open_ended else t1
+        t1, ts, is_reversed, is_in_order = times.in_order(t0, t1, ts)
+        is_valid &= is_in_order & jnp.isfinite(t1)
     # Bad times are replaced by zeros, so that the solver ends at once; the status reports them.
     sources = [t0, t1, ts]
     t0, t1, ts = jax.tree.map(lambda t: jnp.where(is_valid, t, 0), sources)
@@ -209,7 +230,7 @@ def _solve(ode: NeuralODE, given: State, ts: Array | None, args: PyTree) -> ODES
     with jax.transfer_guard("allow"):  # the field may make small constants as it is traced
         field, parameters = explicit(ode.field, args, t0, y0, given)
     integrate = functools.partial(_integrate, ode._method, None in ode._fixed_ends)
-    problem = parameters, t0, t1, y0, ts
+    problem = parameters, t0, t1, y0, ts, jumps
     ys, status, accepted, rejected = devices.as_one_device(integrate, field, *problem)
     ys = jax.tree.map(lambda y, like: y.astype(like.dtype), ys, given)
     if ts is not None:

@@ -194,7 +194,7 @@ def test_vmap_maps_the_axis_that_was_asked_for_or_refuses(order, axis):
     weigh = lambda y, w: jnp.sum((y if isinstance(y, jax.Array) else y.dense()) * w)
     for fn in (weigh, jax.jit(weigh), jax.grad(weigh, 1)):
         for vmap in (jax.vmap, eqx.filter_vmap)[: 1 + (axis >= 0)]:
-            mapped = jax.jit(vmap(fn, in_axes=(axis, None)))
+            mapped = jax.jit(lambda y, w, f=vmap(fn, in_axes=(axis, None)): f(y, w))  # noqa: B008
             if at - 3 < axis < at:
                 assert_close(mapped(y, w), mapped(y.dense(), w))
             else:

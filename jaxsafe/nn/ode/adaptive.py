@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .at_rest import StoppingAt
 from .field import Field, State, Time, euler_step
 from .method import Method
 from .solution import ODEStatus
@@ -47,6 +48,8 @@ def solve(
     t1: Time,
     y0: State,
     ts: Float[Array, " times"] | None,
+    jumps: Float[Array, " jumps"] | None,
+    stops: Float[Array, " stops"] | None,
 ) -> tuple[State, Int[Array, ""], Int[Array, ""], Int[Array, ""]]:
     """The states, the status, and the numbers of accepted and rejected steps."""
     adjoint, wanted = how.adjoint, t1[None] if ts is None else ts
@@ -58,6 +61,7 @@ def solve(
         # of length `t - stop_gradient(t)`, which is zero, supplies the gradient before and after.
         start, (t0, t1, ts) = t0, lax.stop_gradient((t0, t1, ts))
         y0 = _midpoint_step(field, parameters, start, y0, t0 - start)
+    controller = how.controller(jumps)
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(field),
         # `unrolled` calls the term's `vf` at every stage, which is costly in the backward solve.
@@ -68,7 +72,7 @@ def solve(
         y0,
         parameters,
         saveat=diffrax.SaveAt(t1=True) if ts is None else diffrax.SaveAt(ts=ts),
-        stepsize_controller=how.stepsize_controller,
+        stepsize_controller=controller if stops is None else StoppingAt(controller, stops),
         adjoint=adjoint,
         max_steps=how.max_steps,
         throw=False,

@@ -13,7 +13,7 @@ from .field import Field
 
 
 def as_one_device(solve: Callable[..., Any], field: Field, *problem: Any) -> Any:
-    """Call `solve(field, parameters, t0, t1, y0, ts)` with types that carry no sharding.
+    """Call `solve(field, parameters, t0, t1, y0, ts, jumps)` with types that carry no sharding.
 
     `solve` returns the states and then three scalars. Inside a `shard_map`, every input is cast to
     vary over the same mesh axes; those axes are dropped from the types for the solve, and put back
@@ -36,7 +36,7 @@ def _with_auto_axes(solve: Callable[..., Any], field: Field, *problem: Any) -> A
     """Make explicit mesh axes automatic for the solver, and shard the states as `y0` is."""
     if (mesh := explicit_mesh(problem)) is None:
         return solve(field, *problem)
-    parameters, t0, _, y0, ts = problem
+    parameters, t0, _, y0, ts, _ = problem
     sharding = lambda x: NamedSharding(mesh, split_over(axes_of(x)))
     inputs = jax.tree.map(sharding, (t0, y0, parameters))
     # The field was written for explicit axes, and keeps them.

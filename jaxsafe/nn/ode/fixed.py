@@ -22,29 +22,42 @@ def solve(
     t1: Time,
     y0: State,
     ts: Float[Array, " times"] | None,
+    jumps: Float[Array, " jumps"] | None,
 ) -> tuple[State, Int[Array, ""], Int[Array, ""], Int[Array, ""]]:
     """As `adaptive.solve`. The states at `ts` come from the solver's own interpolation."""
     steps = how.steps
     assert steps is not None
-    outcome = jnp.int32(ODEStatus.SUCCESSFUL), jnp.int32(steps), jnp.int32(0)
-    grid = jnp.linspace(t0, t1, steps + 1)
+    grid, direction = jnp.linspace(t0, t1, steps + 1), jnp.where(t0 <= t1, 1, -1).astype(t0.dtype)
+    starts, ends = grid[:-1], grid[1:]
+    if jumps is not None:
+        grid, starts, ends = _split_at(jumps, grid, direction)
+    outcome = jnp.int32(ODEStatus.SUCCESSFUL), jnp.int32(len(starts)), jnp.int32(0)
     solver, term = unrolled(how.solver), diffrax.ODETerm(field)
     start = solver.init(term, grid[0], grid[1], y0, parameters)
 
     def body(carry: tuple[State, Any], times: tuple[Time, Time]) -> tuple[tuple[State, Any], Any]:
-        y, _, dense, state, _ = solver.step(term, *times, carry[0], parameters, carry[1], False)
+        y, state = carry
+        y, _, dense, state, _ = solver.step(term, *times, y, parameters, state, jumps is not None)
         return (y, state), None if ts is None else dense
 
     if isinstance(how.adjoint, diffrax.RecursiveCheckpointAdjoint):
         body = jax.checkpoint(body, prevent_cse=False)
-    (y1, _), dense = lax.scan(body, (y0, start), (grid[:-1], grid[1:]))
+    (y1, _), dense = lax.scan(body, (y0, start), (starts, ends))
     if ts is None:
         return y1, *outcome
 
-    def at(t: Time) -> State:
-        # The step that contains `t`, in either direction of time.
-        i = jnp.sum((t - grid[1:-1]) * jnp.sign(t1 - t0) > 0)
+    def at(t: Time, i: Array) -> State:
         piece = jax.tree.map(lambda stacked: stacked[i], dense)
         return solver.interpolation_cls(t0=grid[i], t1=grid[i + 1], **piece).evaluate(t)
 
-    return jax.vmap(at)(ts), *outcome
+    containing = jnp.searchsorted(grid[1:-1] * direction, ts * direction, method="scan_unrolled")
+    return jax.vmap(at)(ts, containing), *outcome
+
+
+def _split_at(jumps: Array, grid: Array, direction: Array) -> tuple[Array, Array, Array]:
+    """The grid with the jumps in it, and each step's start and end, just clear of any jump."""
+    onwards, at = grid * direction, jumps * direction
+    times = jnp.sort(jnp.concatenate([onwards, jnp.clip(at, onwards[0], onwards[-1])]))
+    info, is_jump = jnp.finfo(grid.dtype), (times[:, None] == at[None]).any(1)
+    gap = lax.stop_gradient(is_jump * jnp.maximum(info.eps * abs(times), info.tiny))
+    return times * direction, (times + gap)[:-1] * direction, (times - gap)[1:] * direction

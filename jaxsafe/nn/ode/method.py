@@ -24,10 +24,17 @@ class Method:
     dt0: float | None
     max_steps: int
     steps: int | None
+    jump_ts: tuple[float, ...] = ()
+    is_open_ended: bool | None = None
+    """Whether `t1` was left out. A pickle that does not say is like either, and acts as `False`."""
+
+    def controller(self, jumps: jax.Array | None) -> diffrax.AbstractStepSizeController:
+        given: Any = self.stepsize_controller
+        return given if jumps is None else diffrax.ClipStepSizeController(given, jump_ts=jumps)
 
     @functools.cached_property
     def _key(self) -> Any:
-        leaves, structure = jax.tree.flatten(self._fields())
+        leaves, structure = jax.tree.flatten(self._fields()[:-1])
         return structure, tuple(map(Fixed.of, leaves))
 
     def _fields(self) -> tuple[Any, ...]:
@@ -37,7 +44,8 @@ class Method:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Method) and self._key == other._key
+        is_alike = isinstance(other, Method) and self._key == other._key
+        return is_alike and {self.is_open_ended, other.is_open_ended} != {True, False}  # type: ignore[attr-defined]
 
     # The key and diffrax's solvers hold sentinels that are compared by identity. So a deep copy is
     # the object itself, and a pickle leaves the cached key out.
@@ -92,6 +100,7 @@ def checked(
     controller: Any,
     dt0: Any,
     step_limit: Any,
+    has_jumps: bool,
 ) -> Method:
     """Validate the options of `NeuralODE`, and fill in the defaults."""
     solver = diffrax.Tsit5() if solver is None else solver
@@ -119,6 +128,8 @@ def checked(
     adapts = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
     if adapts and not isinstance(solver, diffrax.AbstractAdaptiveSolver):
         raise ValueError(f"{name} has no error estimate to choose its steps by. Pass steps=N.")
+    if has_jumps and not adapts:
+        raise ValueError("jump_ts needs an adaptive stepsize_controller, or steps=N. Use either.")
     if dt0 is None and isinstance(controller, diffrax.ConstantStepSize):
         raise ValueError("ConstantStepSize needs a step size. Pass dt0, or use steps=N instead.")
     dt0 = None if dt0 is None else _non_negative("dt0", dt0, may_be_zero=False)

@@ -15,6 +15,7 @@ from .field import Time
 
 # A computed time, such as the end of a linspace, may be out of range by this relative error.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_NEGLIGIBLE = 1e-4  # of the length of the solve
 
 
 def _is_real(array: Any) -> bool:
@@ -46,8 +47,20 @@ def check_resolution(t0: float | Time, t1: float | Time, dtype: np.dtype) -> Non
             )
 
 
-def saved(ts: Any, t0: float | Time, t1: float | Time) -> Float[Array, " times"]:
-    """`ts` as a vector on the device. Its values are checked only if they are given on the host."""
+def jumps(given: Any) -> tuple[float, ...] | Array:
+    """`jump_ts` as sorted numbers, or as the traced vector that it is."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+    array: Any = jnp.asarray(given) if is_traced else np.asarray(jax.device_get(given))
+    if array.ndim > 1 or not _is_real(array) or not (is_traced or np.isfinite(array).all()):
+        raise ValueError(f"jump_ts must be a vector of finite times, but is {given!r:.60}.")
+    return array.ravel() if is_traced else tuple(np.unique(array.astype(float)).tolist())
+
+
+def saved(ts: Any, t0: float | Time, t1: float | Time | None) -> Float[Array, " times"]:
+    """`ts` as a vector on the device. Its values are checked only if they are given on the host.
+
+    `t1` is `None` if the solve may go on as far as they do.
+    """
     is_on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(ts))
     with making_constants():
         ts = jnp.asarray(ts) if is_on_device else np.asarray(ts)
@@ -63,6 +76,10 @@ def saved(ts: Any, t0: float | Time, t1: float | Time) -> Float[Array, " times"]
         raise ValueError(f"ts must be finite, but is {shown}.")
     if (np.diff(ts) < 0).any() and (np.diff(ts) > 0).any():
         raise ValueError(f"ts must be increasing or decreasing, but is {shown}. Sort it.")
+    if isinstance(t0, float) and t1 is None:
+        t1 = float(ts[np.argmax(abs(ts - t0))])
+        if min(ts.max() - t0, t0 - ts.min()) > _ROUNDING * max(abs(t0), abs(t1)):
+            raise ValueError(f"ts must lie on one side of t0={t0}, but is {shown}. Change t0.")
     if isinstance(t0, float) and isinstance(t1, float):
         slack = _ROUNDING * max(abs(t0), abs(t1))
         if (outside := ts[(ts < min(t0, t1) - slack) | (ts > max(t0, t1) + slack)]).size:
@@ -73,16 +90,25 @@ def saved(ts: Any, t0: float | Time, t1: float | Time) -> Float[Array, " times"]
     return jax.device_put(ts)
 
 
-def in_order(t0: Time, t1: Time, ts: Array) -> tuple[Array, Bool[Array, ""], Bool[Array, ""]]:
-    """`ts` from `t0` towards `t1`, whether that reversed it, and whether it is valid."""
-    low, high = jnp.minimum(t0, t1), jnp.maximum(t0, t1)
-    is_reversed = jnp.where(t0 < t1, ts[0] > ts[-1], ts[0] < ts[-1])
+def reaching(t0: Time, t1: Time, ts: Array) -> Time:
+    """`t1`, or the time that is farthest from `t0` if that is not on the way there."""
+    farthest = jax.lax.stop_gradient(ts[jnp.argmax(abs(ts - t0))])
+    is_on_the_way = (jnp.minimum(t0, t1) <= farthest) & (farthest <= jnp.maximum(t0, t1))
+    return jnp.where(is_on_the_way, t1, farthest)
+
+
+def in_order(t0: Time, t1: Time, ts: Array) -> tuple[Time, Array, Bool[Array, ""], Bool[Array, ""]]:
+    """The time to solve to, `ts` from `t0` on, whether that reversed it, and whether it is valid.
+
+    Where rounding has put a time beyond `t1`, the solve goes on to it.
+    """
+    constant, direction = jax.lax.stop_gradient, jnp.where(t0 <= t1, 1, -1).astype(ts.dtype)
+    is_reversed = direction * (ts[-1] - ts[0]) < 0
     ts = jnp.where(is_reversed, ts[::-1], ts)
-    slack = _ROUNDING * jnp.maximum(abs(low), abs(high))
-    is_inside = (ts >= low - slack) & (ts <= high + slack)
-    is_sorted = jnp.where(t0 < t1, ts[1:] >= ts[:-1], ts[1:] <= ts[:-1])
-    # Clamp the times that rounding put outside, but keep their gradients, as `clip` would not.
-    constant = jax.lax.stop_gradient
-    ts = jnp.where(ts < low, ts - constant(ts) + constant(low), ts)
-    ts = jnp.where(ts > high, ts - constant(ts) + constant(high), ts)
-    return ts, is_reversed, is_inside.all() & is_sorted.all()
+    early, late = direction * (t0 - ts), direction * (ts[-1] - t1)
+    slack = _ROUNDING * jnp.maximum(abs(t0), abs(t1))
+    is_inside = (early[0] <= jnp.minimum(slack, _NEGLIGIBLE * abs(t1 - t0))) & (late <= slack)
+    is_sorted = (direction * jnp.diff(ts) >= 0).all()
+    # A time that is negligibly early becomes t0, and keeps its gradient, as `clip` would not.
+    ts = jnp.where(early > 0, ts - constant(ts) + constant(t0), ts)
+    return jnp.where(late > 0, constant(ts[-1]), t1), ts, is_reversed, is_inside & is_sorted

@@ -1,0 +1,89 @@
+"""Say which adjoint to use when a solve is differentiated in a way that its own cannot be.
+
+JAX's error comes later, from a loop or a `custom_vjp` inside diffrax. So the tangents pass through
+an identity that records what is done to it, as `F` for each JVP and `T` for each transpose.
+"""
+
+import functools
+from typing import Any
+
+import diffrax
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+_FORWARD = "diffrax.ForwardMode(), or diffrax.DirectAdjoint() if you need both modes"
+_REVERSE = "the default, or diffrax.DirectAdjoint() if you need both modes"
+_SECOND = "diffrax.DirectAdjoint(); or the default, with jax.hessian or jax.jvp of jax.grad"
+_marker = Primitive("jaxsafe_derivative")
+_marker.def_abstract_eval(lambda x, **_: x)
+
+
+def _refuse(adjoint: str, what: str, instead: str) -> None:
+    # Without the marker, JAX raises a TypeError for the one and a ValueError for the others.
+    raise (TypeError if instead is _FORWARD or adjoint == "BacksolveAdjoint" else ValueError)(
+        f"A NeuralODE with {adjoint} has no {what}. For its adjoint= use {instead}. With steps=N, "
+        "every derivative works."
+    )
+
+
+def _run(x: Any, *, adjoint: str, history: str) -> Any:
+    """A tangent that is run or batched before it is transposed is one of forward mode."""
+    if adjoint != "ForwardMode" and "T" not in history:
+        second = ", and no second derivative" * (adjoint == "BacksolveAdjoint")
+        _refuse(adjoint, f"forward-mode derivative, such as jax.jvp{second}", _FORWARD)
+    return x
+
+
+def _jvp(primals: Any, tangents: Any, *, adjoint: str, history: str) -> Any:
+    if adjoint == "BacksolveAdjoint" and "T" in history:
+        _refuse(adjoint, "second derivative", _SECOND)
+    mark = functools.partial(_marker.bind, adjoint=adjoint)
+    return mark(*primals, history=history), mark(*tangents, history=history + "F")
+
+
+def _transpose(cotangent: Any, _: Any, *, adjoint: str, history: str) -> list[Any]:
+    if type(cotangent) is ad.Zero:
+        return [cotangent]
+    if adjoint == "ForwardMode":
+        _refuse(adjoint, "reverse-mode derivative, such as jax.grad", _REVERSE)
+    if "TF" in history:
+        _refuse(adjoint, "reverse-mode derivative of its gradient", _SECOND)
+    return [_marker.bind(cotangent, adjoint=adjoint, history=history + "T")]
+
+
+_marker.def_impl(_run)
+mlir.register_lowering(_marker, lambda context, x, **params: [_run(x, **params)])
+batching.primitive_batchers[_marker] = lambda xs, axes, **params: (
+    _marker.bind(_run(*xs, **params), **params),
+    *axes,
+)
+ad.primitive_jvps[_marker], ad.primitive_transposes[_marker] = _jvp, _transpose
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _marked(adjoint: str, x: Any) -> Any:
+    return x
+
+
+@_marked.defjvp
+def _marked_jvp(adjoint: str, primals: Any, tangents: Any) -> Any:
+    # Even the forward half of a backsolve's gradient has no forward mode.
+    primal = _marked(adjoint, *primals) if adjoint == "BacksolveAdjoint" else primals[0]
+    return primal, _marker.bind(*tangents, adjoint=adjoint, history="F")
+
+
+def _mark(adjoint: Any, tree: Any) -> Any:
+    is_floating = lambda x: jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
+    return jax.tree.map(lambda x: _marked(type(adjoint).__name__, x) if is_floating(x) else x, tree)
+
+
+def on_inputs(adjoint: Any, inputs: Any) -> Any:
+    """Forward mode reaches the inputs first, and so does the transpose of a gradient."""
+    is_reverse = type(adjoint) in (diffrax.RecursiveCheckpointAdjoint, diffrax.BacksolveAdjoint)
+    return _mark(adjoint, inputs) if is_reverse else inputs
+
+
+def on_results(adjoint: Any, results: Any) -> Any:
+    """Reverse mode reaches the results first."""
+    return _mark(adjoint, results) if type(adjoint) is diffrax.ForwardMode else results
