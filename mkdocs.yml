@@ -32,6 +32,7 @@ nav:
       - one-hot.md
       - flat-params.md
       - embedding.md
+      - losses.md
       - layer-norm.md
       - linear-attention.md
       - neural-ode.md

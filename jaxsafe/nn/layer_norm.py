@@ -22,7 +22,7 @@ from ..arrays.basics import (
 from .fusion import distinct_on_cpu
 
 Axes = tuple[int, ...]
-_MIN_SIZE_TO_RECOMPUTE = 2**18  # elements; the temporaries of a smaller array fit in the cache
+_LARGE = 2**18  # elements; the temporaries of a smaller array fit in the cache
 
 
 class LayerNorm(eqx.Module):
@@ -136,9 +136,12 @@ class LayerNorm(eqx.Module):
         order = sorted(range(len(axes)), key=axes.__getitem__)
         aligned = lambda values: jnp.expand_dims(values.astype(dtype).transpose(order), others)
         divisor = math.prod(_as_tuple(self.dim)) - self.correction
-        normalise = functools.partial(_normalise, axes, divisor, self.eps)
-        recompute = is_at_least(x.size, _MIN_SIZE_TO_RECOMPUTE)
-        y = normalise(recompute, x.astype(dtype), aligned(self.weight))
+        normalise = functools.partial(
+            _normalise, axes, divisor, self.eps, is_at_least(x.size, _LARGE)
+        )
+        shifted = lambda x: x - lax.stop_gradient(x).max(axes, keepdims=True)
+        near_zero = lax.platform_dependent(x.astype(dtype), cpu=lambda x: x, default=shifted)
+        y = normalise(near_zero, aligned(self.weight))
         return (y if self.bias is None else y + aligned(self.bias)).astype(x.dtype)
 
 
@@ -162,10 +165,17 @@ def _statistics(
     axis: Axes, divisor: float, eps: float, recompute: bool, x: Array
 ) -> tuple[Iterator[Array], Iterator[Array]]:
     """`_copies` of the mean, and of `1 / sqrt(variance + eps)`."""
-    # Two passes: mean(x**2) - mean(x)**2 cancels badly when the mean is large and the spread small.
-    # The mean is taken about the first element, since a sum of equal numbers is rounded too.
-    first = lax.slice(x, [0] * x.ndim, [1 if i in axis else n for i, n in enumerate(x.shape)])
-    mean = _copies(first + (x - first).mean(axis, keepdims=True), recompute)
+    # Two passes, as mean(x**2) - mean(x)**2 cancels when the mean is large and the spread small.
+    # Even a sum of equal numbers is rounded, so the mean is that of the differences from the first.
+    # On an accelerator `_apply` has seen to that, in a way that keeps all this in one kernel.
+    limits = [1 if i in axis else size for i, size in enumerate(x.shape)]
+
+    def about_the_first(x: Array) -> Array:
+        first = lax.slice(lax.stop_gradient(x), [0] * x.ndim, limits)
+        return first + (x - first).mean(axis, keepdims=True)
+
+    plain = lambda x: x.mean(axis, keepdims=True)
+    mean = _copies(lax.platform_dependent(x, cpu=about_the_first, default=plain), recompute)
     variance = jnp.sum((x - next(mean)) ** 2, axis, keepdims=True) / divisor
     return mean, _copies(lax.rsqrt(variance + eps), recompute)
 

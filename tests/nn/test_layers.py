@@ -267,3 +267,33 @@ def test_cross_entropy_of_padding_bad_classes_and_masks():
 def test_bad_input(call, error, says):
     with pytest.raises(error, match=says):
         call()
+
+
+@pytest.mark.jaxsafe(ignore="recompile")
+@pytest.mark.parametrize("value", [3000.1, -1e30, 0.1])
+def test_layer_norm_of_a_constant_row_is_zero(value):
+    for rows in (2, 512):
+        assert not host(nn.LayerNorm(768)(np.full((rows, 768), value, np.float32))).any()
+
+
+@pytest.mark.parametrize(
+    ("dim", "axis", "axes"), [((3, 5), -1, (2, 3)), ((4, 3), 2, (1, 2)), ([5, 4], (-1, 1), (3, 1))]
+)
+def test_layer_norm_over_several_axes(dim, axis, axes):
+    layer = eqx.tree_at(lambda m: m.weight, nn.LayerNorm(dim, 1e-5, axis), normal(*dim, seed=1))
+    x = normal(2, 4, 3, 5)
+    moved = np.moveaxis(host(x), axes, (-2, -1))
+    rows = reference_norm(moved.reshape(*moved.shape[:2], -1), host(layer.weight).ravel())
+    assert_close(layer(x), np.moveaxis(rows.reshape(moved.shape), (-2, -1), axes))
+    with pytest.raises(ValueError, match="channels on axis"):
+        layer(normal(2, 2, 2, 2))
+
+
+def test_the_layers_export_with_a_symbolic_batch():
+    shape = jax.export.symbolic_shape("b, 9, 9, 6")
+    for layer in (nn.LayerNorm(6), attention(), attention(block_size=16)):
+        both = jax.jit(jax.value_and_grad(lambda x, layer: jnp.sum(layer(x) * x)))
+        types = jax.ShapeDtypeStruct(shape, np.float32), jax.eval_shape(lambda m=layer: m)
+        exported = jax.export.export(both, platforms=["cpu", "cuda"])(*types)
+        x = normal(3, 9, 9, 6)
+        assert_close(exported.call(x, layer)[1], both(x, layer)[1], 1e-4)
