@@ -61,12 +61,9 @@ def test_a_mask_gives_what_the_real_positions_alone_give(form):
         by_layer, by_x = host(jax.jit(jax.grad(loss, (0, 1)))(layer, given, put(mask)))
         assert not by_x[~mask].any() and np.isfinite(by_layer.to_qkv.weight).all()
         along = host(normal(length, 6, seed=1))[mask[1]]
-        at = lambda h, m=host(layer), x=x[1, mask[1]], d=along: np.sin(
-            reference(m, x + h * d)
-        ).sum()
-        assert np.sum(by_x[1, mask[1]] * along) == pytest.approx(
-            (at(1e-6) - at(-1e-6)) / 2e-6, 1e-2
-        )
+        up, down = (reference(host(layer), x[1, mask[1]] + h * along) for h in (1e-6, -1e-6))
+        slope = np.sum(np.sin(up) - np.sin(down)) / 2e-6
+        assert np.sum(by_x[1, mask[1]] * along) == pytest.approx(slope, 1e-2)
 
 
 def test_layer_norm_of_a_constant_row_in_either_form(form):

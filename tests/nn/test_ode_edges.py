@@ -69,6 +69,12 @@ def test_the_gradient_at_rest_by_each_method(field, options, differentiate):
     np.testing.assert_allclose(host(slope), np.exp(-10), atol=5e-6)
 
 
+def test_the_gradient_of_a_mapped_solve_at_rest():
+    total = lambda y0: jax.vmap(NeuralODE(decay, t1=10.0))(y0).sum()
+    slopes = jax.jit(jax.grad(total))(put(np.float32([0, 1])))
+    np.testing.assert_allclose(host(slopes), np.exp(-10), atol=5e-6)
+
+
 def test_a_value_at_rest_needs_no_small_steps():
     solution = NeuralODE(lambda y: -1e6 * y, t1=10.0).solve(0.0)
     assert host(solution.ok) and host(solution.num_steps) < 12

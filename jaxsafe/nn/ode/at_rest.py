@@ -69,20 +69,21 @@ def _stops_of_linearised(
     rate = jax.jit(lambda t, y, varied: field(t, y, eqx.combine(varied, fixed)))
     has_custom_vjp = "custom_vjp" in str(rate.trace(t0, y0, varied).jaxpr)
     scaled = lambda by, tree: jax.tree.map(lambda x: by.astype(x.real.dtype) * x, tree)
-    # The first perturbation is of y0, and the second of the parameters.
+    # The first perturbation is of y0, and the second of the parameters. Their axis is the last,
+    # so that the norm of a sharded state ravels it without a gather.
     of_y0, of_parameters = jnp.array([1.0, 0.0]), jnp.array([0.0, 1.0])
 
     def extended(t: Time, state: tuple[State, State]) -> tuple[State, State]:
         (y, dys), at = state, lambda y, varied: rate(t.astype(t0.dtype), y, varied)
-        tangents = dys, jax.vmap(scaled, (0, None))(of_parameters, _perturbation(varied))
+        tangents = dys, jax.vmap(scaled, (0, None), -1)(of_parameters, _perturbation(varied))
         along = lambda tangent: _jvp(at, (y, varied), tangent, has_custom_vjp)
-        return jax.vmap(along, out_axes=(None, 0))(tangents)
+        return jax.vmap(along, -1, (None, -1))(tangents)
 
     slope = rate(t0, y0, varied)
     along_the_solution = (t0, y0), (jnp.ones_like(t0), slope)
     _, change = _jvp(lambda t, y: rate(t, y, varied), *along_the_solution, has_custom_vjp)
     is_at_rest = _is_at_rest(how.stepsize_controller, abs(t1 - t0), y0, slope, change)
-    start = y0, jax.vmap(scaled, (0, None))(of_y0, _perturbation(y0))
+    start = y0, jax.vmap(scaled, (0, None), -1)(of_y0, _perturbation(y0))
     end = jnp.where(is_at_rest, t1, t0)  # otherwise the loop takes no step
     times = step_times(how, extended, t0, end, start, jumps, min(how.max_steps, _MOST_STOPS))
     onwards = jnp.where(t0 < t1, times, -times)
@@ -100,13 +101,16 @@ def stops(how: Method, field: Field, *problem: Any) -> Float[Array, " stops"] | 
 
     @jax.custom_jvp
     def times(*problem: Any) -> Array:
-        return jnp.full(min(how.max_steps, _MOST_STOPS), jnp.inf, problem[1].dtype)
+        # It depends on every input, since `vmap` must batch it just as it does the rule's result.
+        uses = (jnp.any(leaf != leaf) for leaf in jax.tree.leaves(problem))
+        never = jnp.full(min(how.max_steps, _MOST_STOPS), jnp.inf, problem[1].dtype)
+        return jnp.where(functools.reduce(jnp.logical_or, uses), never, never)
 
     @times.defjvp
     def _(primals: Any, _: Any) -> tuple[Array, Array]:
         solve = lambda *problem: _stops_of_linearised(how, field, *problem)
         found, _, _ = call_flagged(solve, *lax.stop_gradient(primals))
-        return found, jnp.zeros_like(found)
+        return jnp.minimum(found, times(*lax.stop_gradient(primals))), jnp.zeros_like(found)
 
     return lax.stop_gradient(times(*problem))
 
@@ -138,17 +142,10 @@ class StoppingAt(diffrax.AbstractAdaptiveStepSizeController):
     def adapt_step_size(self, *args: Any) -> Any:
         passed, state = args[-1]
         keep, t0, t1, made_jump, state, result = self.controller.adapt_step_size(*args[:-1], state)
-        last = len(self.stops) - 1
-        passed += t0 >= self.stops[jnp.minimum(passed, last)]
-        spacing = self.stops[last] - self.stops[max(last - 1, 0)]
-        stop = jnp.where(
-            passed > last, lax.stop_gradient(t0) + spacing, self.stops[jnp.minimum(passed, last)]
-        )
-        return (
-            keep,
-            t0,
-            jnp.where((t0 < stop) & (stop < t1), stop, t1),
-            made_jump,
-            (passed, state),
-            result,
-        )
+        stops, last = lax.stop_gradient(self.stops), len(self.stops) - 1
+        next_stop = lambda: jnp.take(stops, passed, mode="clip")
+        passed += t0 >= next_stop()
+        onwards = lax.stop_gradient(t0) + (stops[last] - stops[max(last - 1, 0)])
+        stop = jnp.where(passed > last, onwards, next_stop())
+        t1 = jnp.where((t0 < stop) & (stop < t1), stop, t1)
+        return keep, t0, t1, made_jump, (passed, state), result
