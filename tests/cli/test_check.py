@@ -90,6 +90,6 @@ def test_a_file_inside_a_package(tmp_path):
 def test_thresholds_reach_the_preview(monkeypatch, capfd):
     monkeypatch.setattr(compiler, "has_cuda_plugin", lambda: True)
     seen = []
-    monkeypatch.setattr(preview, "_traced", lambda *args: seen.append(args[-1]) or {}["stop"])
+    monkeypatch.setattr(preview, "preview_with", lambda *args: seen.append(args[4]) or {}["stop"])
     main(["check", "program.py:clean", "--gpu", "h100", "--threshold", "max_equations=77"])
     assert seen[0].thresholds.max_equations == 77

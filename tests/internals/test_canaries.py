@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxsafe
-from jaxsafe._internals import canaries, error_checks, names, patches
+from jaxsafe._internals import canaries, error_checks, names, patches, stacks
 from jaxsafe._internals.quiet import in_fresh_thread
 from tests.helpers import f32, ones, watched
 
@@ -29,7 +29,8 @@ def breaking(monkeypatch):
     def forget():
         for cached in CACHED:
             cached.cache_clear()
-        sys.modules["jaxsafe._internals.stacks"]._paths.clear()
+        stacks._paths.clear()
+        stacks._plain_machinery.clear()
 
     forget()
     for canary in canaries.CANARIES:

@@ -1,6 +1,6 @@
 """Say which adjoint to use when a solve is differentiated in a way that its own cannot be.
 
-JAX's error comes later, from a loop or a `custom_vjp` inside diffrax. So the tangents pass through
+JAX's error comes later, from a loop or a `custom_vjp` inside diffrax. So the arrays pass through
 an identity that records what is done to it, as `F` for each JVP and `T` for each transpose.
 """
 
@@ -11,6 +11,8 @@ import diffrax
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+from ..._program.trace import is_floating
 
 _FORWARD = "diffrax.ForwardMode(), or diffrax.DirectAdjoint() if you need both modes"
 _REVERSE = "the default, or diffrax.DirectAdjoint() if you need both modes"
@@ -29,7 +31,7 @@ def _refuse(adjoint: str, what: str, instead: str) -> None:
 
 def _run(x: Any, *, adjoint: str, history: str) -> Any:
     """A tangent that is run or batched before it is transposed is one of forward mode."""
-    if adjoint != "ForwardMode" and "T" not in history:
+    if adjoint != "ForwardMode" and history and "T" not in history:
         second = ", and no second derivative" * (adjoint == "BacksolveAdjoint")
         _refuse(adjoint, f"forward-mode derivative, such as jax.jvp{second}", _FORWARD)
     return x
@@ -39,7 +41,10 @@ def _jvp(primals: Any, tangents: Any, *, adjoint: str, history: str) -> Any:
     if adjoint == "BacksolveAdjoint" and "T" in history:
         _refuse(adjoint, "second derivative", _SECOND)
     mark = functools.partial(_marker.bind, adjoint=adjoint)
-    return mark(*primals, history=history), mark(*tangents, history=history + "F")
+    # The forward half of a gradient may be differentiated again, unless it is a backsolve's.
+    is_done = not history and adjoint != "BacksolveAdjoint"
+    primal = primals[0] if is_done else mark(*primals, history=history)
+    return primal, mark(*tangents, history=history + "F")
 
 
 def _transpose(cotangent: Any, _: Any, *, adjoint: str, history: str) -> list[Any]:
@@ -61,21 +66,9 @@ batching.primitive_batchers[_marker] = lambda xs, axes, **params: (
 ad.primitive_jvps[_marker], ad.primitive_transposes[_marker] = _jvp, _transpose
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _marked(adjoint: str, x: Any) -> Any:
-    return x
-
-
-@_marked.defjvp
-def _marked_jvp(adjoint: str, primals: Any, tangents: Any) -> Any:
-    # Even the forward half of a backsolve's gradient has no forward mode.
-    primal = _marked(adjoint, *primals) if adjoint == "BacksolveAdjoint" else primals[0]
-    return primal, _marker.bind(*tangents, adjoint=adjoint, history="F")
-
-
 def _mark(adjoint: Any, tree: Any) -> Any:
-    is_floating = lambda x: jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
-    return jax.tree.map(lambda x: _marked(type(adjoint).__name__, x) if is_floating(x) else x, tree)
+    mark = functools.partial(_marker.bind, adjoint=type(adjoint).__name__, history="")
+    return jax.tree.map(lambda x: mark(x) if is_floating(x) else x, tree)
 
 
 def on_inputs(adjoint: Any, inputs: Any) -> Any:
