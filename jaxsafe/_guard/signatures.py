@@ -176,7 +176,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         # A library's bookkeeping fields would mean nothing in a label.
         module = inspect.getmodule(type(value))
         is_named = not package_of(getattr(module, "__file__", None) or "")
-        yield from ((f".{name}" * is_named, item) for name, item in _fields(value).items())
+        for name, item in _fields(value).items():
+            # A cached hash changes with every other field, and is never the cause.
+            if not (name.startswith("_") and "hash" in name):
+                yield f".{name}" * is_named, item
 
 
 @dataclasses.dataclass

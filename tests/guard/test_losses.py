@@ -199,6 +199,14 @@ def new_optimisers():
         train(model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param))  # here
 
 
+class Hashed:
+    def __init__(self, name):
+        self._hash, self.name = hash(name), name
+
+    __hash__ = lambda self: self._hash
+    __eq__ = lambda self, other: self.name == other.name
+
+
 def calls(jit, argument, times=4, result=lambda arg: None):
     def loop():
         jitted = jit(lambda arg: result(arg))
@@ -216,6 +224,7 @@ RECOMPILES = [
     (calls(eqx.filter_jit, lambda _: optax.adam(0.1)), "`arg` is made anew", "Make it once", 4),
     (calls(static, lambda i: Config(3, i / 2)), "`arg.rate` keeps changing", "as an array", 4),
     (calls(static, lambda i: f"run {i}"), "from 'run 1' to 'run 2'", "out of the compiled", 4),
+    (calls(static, lambda i: Hashed(str(i))), "`arg.name` keeps", "out of the compiled", 4),
     (calls(static, lambda _: Plain()), "`arg` is a new Plain", "__eq__", 4),
     (calls(jax.jit, lambda i: Counter(ones(), "a", i)), "`arg.step`, a static field", "field", 4),
     (calls(jax.jit, lambda i: [ones()] * (i + 1), 6), "structure of its arguments", "stack", 6),
