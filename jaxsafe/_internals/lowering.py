@@ -190,7 +190,11 @@ def _is_shard(aval: Any) -> bool:
 
 def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
     """Lower a closed jaxpr. Its constants become inputs, so none is copied or read."""
-    flat = ClosedJaxpr(constants_as_inputs(jaxpr), ())
+    inner = constants_as_inputs(jaxpr)
+    # JAX 0.11 cannot lower a call that returns a token.
+    results = [v for v in inner.outvars if not isinstance(v.aval, core.AbstractToken)]
+    unnamed = inner.debug_info.with_unknown_names()
+    flat = ClosedJaxpr(inner.replace(outvars=results, debug_info=unnamed), ())
     lowering = Lowering()
 
     def program(*whole: Any) -> Any:
