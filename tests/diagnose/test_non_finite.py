@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -116,6 +116,7 @@ def planted(x):
 
 @settings(max_examples=16)
 @given(st.lists(st.sampled_from(sorted(CONSTRUCTS)), max_size=3), st.booleans())
+@example([], True)
 def test_random_programs(constructs, is_sharded):
     def nested(fn):
         for name in constructs:
