@@ -11,8 +11,9 @@ demo: $(VENV)/.core
 	@$(BIN)/jaxsafe run examples/train_leaky.py; test $$? -eq 1
 	@$(BIN)/jaxsafe check examples/clipped_gradient.py; test $$? -eq 1
 
+# Many tests start a Python of their own, which is slow where an image turns bytecode off.
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(ONLY)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(ONLY)
 
 # XLA's GPU compiler, which needs no GPU. The download is about 4 GB.
 test-cuda: $(VENV)/.test $(VENV)/.cuda13
