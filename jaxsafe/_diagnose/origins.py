@@ -192,6 +192,7 @@ class _Watching(Interpreter):
         picked = [jnp.broadcast_to(x, result.shape).ravel()[at] for x in (result, *operands)]
         bits = [lax.bitcast_convert_type(x.real.astype(jnp.float32), jnp.int32) for x in picked]
         is_step = self.steps[-1] % self._period == self._wanted[op.position] if self.steps else True
+        # The list is never empty: an empty constant inside a shard_map can crash XLA.
         happens = jnp.stack([is_new.any(), *(_is_bad(x).any() for x in floats[1:])]).any()
         self.record(op.position, happens & is_step, at, len(operands), *bits)
         return results

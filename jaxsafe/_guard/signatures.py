@@ -178,7 +178,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         is_named = not package_of(getattr(module, "__file__", None) or "")
         for name, item in _fields(value).items():
             # A cached hash changes with every other field, and is never the cause.
-            if not (name.startswith("_") and "hash" in name):
+            if not (name.startswith("_") and name.endswith("hash")):
                 yield f".{name}" * is_named, item
 
 

@@ -59,13 +59,14 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return ClosedJaxpr(flat, jaxpr.consts)
 
 
+def with_outputs(jaxpr: Jaxpr, outputs: list[Any]) -> Jaxpr:
+    """A closed jaxpr with the same equations and variables, and only these results."""
+    unnamed = jaxpr.jaxpr.debug_info.with_unknown_names()
+    return ClosedJaxpr(jaxpr.jaxpr.replace(outvars=outputs, debug_info=unnamed), jaxpr.consts)
+
+
 def with_first_outputs(jaxpr: Jaxpr, count: int) -> Jaxpr:
-    """A closed jaxpr with the same equations and variables, and only its first results."""
-    inner = jaxpr.jaxpr
-    unnamed = inner.debug_info.with_unknown_names()
-    return ClosedJaxpr(
-        inner.replace(outvars=inner.outvars[:count], debug_info=unnamed), jaxpr.consts
-    )
+    return with_outputs(jaxpr, jaxpr.jaxpr.outvars[:count])
 
 
 def constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from . import names, patches, tracing
 from .absent_device import abstract_gpu
-from .jaxprs import KERNELS, Equation, Jaxpr, constants_as_inputs, is_understood, jit
+from .jaxprs import KERNELS, Equation, Jaxpr, constants_as_inputs, is_understood, jit, with_outputs
 
 
 @dataclasses.dataclass
@@ -190,11 +190,9 @@ def _is_shard(aval: Any) -> bool:
 
 def lower(jaxpr: Jaxpr, platform: str) -> Lowering:
     """Lower a closed jaxpr. Its constants become inputs, so none is copied or read."""
-    inner = constants_as_inputs(jaxpr)
     # JAX 0.11 cannot lower a call that returns a token.
-    results = [v for v in inner.outvars if not isinstance(v.aval, core.AbstractToken)]
-    unnamed = inner.debug_info.with_unknown_names()
-    flat = ClosedJaxpr(inner.replace(outvars=results, debug_info=unnamed), ())
+    results = [v for v in jaxpr.jaxpr.outvars if not isinstance(v.aval, core.AbstractToken)]
+    flat = ClosedJaxpr(constants_as_inputs(with_outputs(jaxpr, results)), ())
     lowering = Lowering()
 
     def program(*whole: Any) -> Any:

@@ -207,6 +207,11 @@ class Hashed:
     __eq__ = lambda self, other: self.name == other.name
 
 
+@dataclasses.dataclass(frozen=True)
+class Table:
+    _hash_size: int
+
+
 def calls(jit, argument, times=4, result=lambda arg: None):
     def loop():
         jitted = jit(lambda arg: result(arg))
@@ -225,6 +230,7 @@ RECOMPILES = [
     (calls(static, lambda i: Config(3, i / 2)), "`arg.rate` keeps changing", "as an array", 4),
     (calls(static, lambda i: f"run {i}"), "from 'run 1' to 'run 2'", "out of the compiled", 4),
     (calls(static, lambda i: Hashed(str(i))), "`arg.name` keeps", "out of the compiled", 4),
+    (calls(static, Table), "`arg._hash_size` keeps changing", "as an array", 4),
     (calls(static, lambda _: Plain()), "`arg` is a new Plain", "__eq__", 4),
     (calls(jax.jit, lambda i: Counter(ones(), "a", i)), "`arg.step`, a static field", "field", 4),
     (calls(jax.jit, lambda i: [ones()] * (i + 1), 6), "structure of its arguments", "stack", 6),
