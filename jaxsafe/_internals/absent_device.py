@@ -16,7 +16,7 @@ from .files import is_machinery
 _BACKENDS = {"cuda": "gpu", "rocm": "gpu"}
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 # An H100, with the cuDNN that JAX's CUDA packages bring.
-_CARD, _CAPABILITY, _CUDNN_VERSION = "NVIDIA H100 80GB HBM3", (9, 0), 91_200
+_CARD, _CAPABILITY, CUDNN_VERSION = "NVIDIA H100 80GB HBM3", (9, 0), 91_200
 
 
 @dataclasses.dataclass
@@ -64,7 +64,7 @@ def _version(text: str) -> tuple[int, ...]:
 
 _PATCHES = (
     _answer_backend,
-    patches.wrap(_CUDNN, "check_cudnn_version")(_for_cuda(lambda: _CUDNN_VERSION)),
+    patches.wrap(_CUDNN, "check_cudnn_version")(_for_cuda(lambda: CUDNN_VERSION)),
     patches.wrap(_CUDNN, "check_compute_capability")(
         _for_cuda(lambda v: _version(v) <= _CAPABILITY)
     ),

@@ -183,7 +183,9 @@ def _platform() -> bool:
     with absent_device.answering(absent_device.Answers("tpu")):
         is_answered = probes.backend() == "tpu"
     with absent_device.answering(absent_device.Answers("cuda")):
-        has_card = cudnn.check_cudnn_version() > 0 and cudnn.check_compute_capability("9.0")
+        # Where cuDNN is installed, it would answer too.
+        is_ours = cudnn.check_cudnn_version() == absent_device.CUDNN_VERSION
+        has_card = is_ours and cudnn.check_compute_capability("9.0")
     return is_answered and has_card
 
 
